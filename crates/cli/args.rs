@@ -1,0 +1,103 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::builder::BoolishValueParser;
+use clap::error::ErrorKind;
+use clap::{Args, Parser, Subcommand};
+use ipnet::IpNet;
+
+use crate::config::{Address, LogFormat, LogLevel, parse_network};
+
+/// A self-hosted IoT gateway that takes the place of Google Cloud IoT Core.
+#[derive(Parser)]
+#[command(name = "weirgate", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Run the gateway
+    Serve(ServeArgs),
+    /// Print the CA certificate that devices must trust
+    Ca(FolderArgs),
+    /// Print the owner's token
+    Token {
+        #[command(flatten)]
+        folder: FolderArgs,
+        /// Replace it first. A running gateway drops the old one within a second
+        #[arg(long)]
+        reset: bool,
+    },
+    /// Exit with 0 if the local gateway answers
+    Health(FolderArgs),
+}
+
+/// How a command finds the data folder.
+#[derive(Args, Clone, Default)]
+pub(crate) struct FolderArgs {
+    /// A TOML file of settings. Flags and the environment override it
+    #[arg(long, env = "WEIRGATE_CONFIG", value_name = "FILE")]
+    pub(crate) config: Option<PathBuf>,
+    /// Where everything is stored [default: data]
+    #[arg(long, env = "WEIRGATE_DATA_DIR", value_name = "DIR")]
+    pub(crate) data_dir: Option<PathBuf>,
+}
+
+#[derive(Args, Clone, Default)]
+pub(crate) struct ServeArgs {
+    #[command(flatten)]
+    pub(crate) folder: FolderArgs,
+    /// A name or address by which devices reach this gateway, for its certificate. Repeatable
+    #[arg(long, env = "WEIRGATE_HOSTNAME", value_name = "NAME", value_delimiter = ',')]
+    pub(crate) hostname: Vec<String>,
+    /// MQTT over TLS [default: 0.0.0.0:8883]
+    #[arg(long, env = "WEIRGATE_MQTT_LISTEN", value_name = "ADDR")]
+    pub(crate) mqtt_listen: Option<Address>,
+    /// HTTPS for devices, which also takes MQTT and MQTT over WebSocket [default: 0.0.0.0:8443]
+    #[arg(long, env = "WEIRGATE_HTTP_LISTEN", value_name = "ADDR")]
+    pub(crate) http_listen: Option<Address>,
+    /// REST, gRPC, the console and metrics [default: 127.0.0.1:8080]
+    #[arg(long, env = "WEIRGATE_ADMIN_LISTEN", value_name = "ADDR")]
+    pub(crate) admin_listen: Option<Address>,
+    /// Run a throw-away gateway with simulated devices, to look around. The data folder is not touched
+    #[arg(long, env = "WEIRGATE_DEMO", num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new(), value_name = "BOOL")]
+    pub(crate) demo: Option<bool>,
+    /// A folder of your own certificates and keys, reloaded when they change [default: certs]
+    #[arg(long, env = "WEIRGATE_CERTS_DIR", value_name = "DIR")]
+    pub(crate) certs_dir: Option<PathBuf>,
+    /// Take clear text on the admin port from beyond loopback too
+    #[arg(long, env = "WEIRGATE_ADMIN_CLEARTEXT", num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new(), value_name = "BOOL")]
+    pub(crate) admin_cleartext: Option<bool>,
+    /// Take clear text on the device ports, behind a proxy that does TLS
+    #[arg(long, env = "WEIRGATE_DEVICE_CLEARTEXT", num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new(), value_name = "BOOL")]
+    pub(crate) device_cleartext: Option<bool>,
+    /// The address or network of a balancer that sends the PROXY protocol to the device ports. Repeatable
+    #[arg(long, env = "WEIRGATE_PROXY_PROTOCOL_FROM", value_name = "CIDR", value_delimiter = ',', value_parser = parse_network)]
+    pub(crate) proxy_protocol_from: Vec<IpNet>,
+    /// [default: text on a terminal, json elsewhere]
+    #[arg(long, env = "WEIRGATE_LOG_FORMAT", ignore_case = true)]
+    pub(crate) log_format: Option<LogFormat>,
+    /// [default: info]
+    #[arg(long, env = "WEIRGATE_LOG_LEVEL", ignore_case = true)]
+    pub(crate) log_level: Option<LogLevel>,
+}
+
+/// Exits with 2, and one line that names the fault, if the command line is wrong.
+pub(crate) fn parse() -> Command {
+    Cli::try_parse().map(|cli| cli.command).unwrap_or_else(|error| {
+        if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+            error.exit();
+        }
+        let text = error.to_string();
+        let lines = text
+            .lines()
+            .map(str::trim)
+            .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+        let message = lines.filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ");
+        eprintln!("weirgate: {}", message.trim_start_matches("error: "));
+        std::process::exit(2)
+    })
+}

@@ -1,0 +1,60 @@
+//! What `serve` prints once it listens.
+
+use std::io::Write as _;
+use std::path::Path;
+
+use super::listener::Listener;
+use crate::config::Config;
+use crate::data_folder::{DataFolder, TOKEN_VARIABLE, token_from_environment};
+
+/// How the operator runs this program, where that is not simply its name. The image sets it.
+const COMMAND_VARIABLE: &str = "WEIRGATE_COMMAND";
+
+pub(super) fn print(config: &Config, folder: &DataFolder, [mqtt, http, admin]: [&Listener; 3]) {
+    let (command, flag) = match std::env::var(COMMAND_VARIABLE) {
+        // Docker names a container's host after the container.
+        Ok(command) => (
+            command.replace("{container}", &rustix::system::uname().nodename().to_string_lossy()),
+            String::new(),
+        ),
+        Err(_) if folder.0 == Path::new("data") => (own_name(), String::new()),
+        Err(_) => (own_name(), format!(" --data-dir {}", quoted(&folder.0.to_string_lossy()))),
+    };
+    let token = match token_from_environment() {
+        Some(_) => format!("${TOKEN_VARIABLE}"),
+        None => format!("$({command} token{flag})"),
+    };
+    let (local, names) = (admin.reachable_address(), super::authority::names(&config.hostnames).join(", "));
+    let text = format!(
+        "Weirgate {version} is ready.
+
+  mqtt   {mqtt:<21}  MQTT over TLS
+  http   {http:<21}  HTTPS for devices; also MQTT, and MQTT over WebSocket at /mqtt
+  admin  {admin:<21}  REST, gRPC and the console
+  data   {data}
+  names  {names} (add yours with --hostname)
+
+Next, get the owner's token and the CA that devices must trust, and make a registry:
+
+  TOKEN={token}
+  {command} ca{flag} > ca.pem
+  curl -H \"authorization: Bearer $TOKEN\" -d '{{\"id\":\"fleet\"}}' http://{local}/v1/projects/demo/locations/local/registries
+
+",
+        version = env!("CARGO_PKG_VERSION"),
+        mqtt = mqtt.address.to_string(),
+        http = http.address.to_string(),
+        admin = admin.address.to_string(),
+        data = folder.0.display(),
+    );
+    // Nobody may be reading.
+    let _ = std::io::stdout().write_all(text.as_bytes());
+}
+
+fn own_name() -> String {
+    quoted(&std::env::args_os().next().unwrap_or("weirgate".into()).to_string_lossy())
+}
+
+fn quoted(word: &str) -> String {
+    shlex::try_quote(word).map_or_else(|_| word.to_owned(), Into::into)
+}

@@ -1,0 +1,208 @@
+//! The certificates that are served: the operator's own if there are any, and the gateway's.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, bail};
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use rustls::SignatureAlgorithm;
+use rustls::client::verify_server_name;
+use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::pki_types::pem::PemObject as _;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+use time::OffsetDateTime;
+
+use super::authority::server_certificate;
+use crate::config::Config;
+use crate::data_folder::{DataFolder, read_if_present};
+
+const CHECK_OWN_EVERY: Duration = Duration::from_secs(3_600);
+
+type Files = BTreeMap<PathBuf, String>;
+
+pub(super) struct Certificates {
+    folder: DataFolder,
+    operators_dir: PathBuf,
+    hostnames: Vec<String>,
+    own: ArcSwap<CertifiedKey>,
+    /// ECDSA before RSA.
+    operators: ArcSwap<Vec<Arc<CertifiedKey>>>,
+    /// What the operator's folder held, and when our own certificate was last checked.
+    seen: Mutex<(Files, Instant)>,
+}
+
+impl Certificates {
+    pub(super) fn open(folder: &DataFolder, config: &Config) -> Result<Arc<Self>> {
+        // The gateway's own files are no operator's, should the two folders be one.
+        let is_ours = config.certs_dir.canonicalize().ok() == folder.certificate("").canonicalize().ok();
+        let operators_dir = if is_ours { PathBuf::new() } else { config.certs_dir.clone() };
+        let files = read_files(&operators_dir)?;
+        Ok(Arc::new(Self {
+            own: own_pair(folder, &config.hostnames)?.into(),
+            operators: ArcSwap::from_pointee(pair_up(&files)?),
+            seen: Mutex::new((files, Instant::now())),
+            folder: folder.clone(),
+            hostnames: config.hostnames.clone(),
+            operators_dir,
+        }))
+    }
+
+    /// Loads what has changed, and says whether anything has. On an error the old pairs stay.
+    pub(super) fn refresh(&self) -> bool {
+        let (seen, checked) = &mut *self.seen.lock();
+        let is_due = checked.elapsed() >= CHECK_OWN_EVERY;
+        if is_due {
+            *checked = Instant::now();
+            match own_pair(&self.folder, &self.hostnames) {
+                Ok(pair) => self.own.store(pair),
+                Err(error) => {
+                    tracing::error!(error = format!("{error:#}"), "cannot renew the server certificate")
+                }
+            }
+        }
+        // A failed read counts as a state of its own, so that it is reported once.
+        let (files, failure) = read_files(&self.operators_dir)
+            .map_or_else(|error| (Files::new(), Some(error)), |files| (files, None));
+        if files == *seen {
+            return is_due;
+        }
+        *seen = files;
+        match failure.map_or_else(|| pair_up(seen), Err) {
+            Ok(pairs) if pairs.is_empty() => {
+                tracing::warn!("the certificates are gone from their folder; the old ones stay in use")
+            }
+            Ok(pairs) => {
+                tracing::info!(count = pairs.len(), "loaded new certificates");
+                self.operators.store(Arc::new(pairs));
+            }
+            Err(error) => tracing::error!(
+                error = format!("{error:#}"),
+                "cannot load the new certificates; the old ones stay in use"
+            ),
+        }
+        true
+    }
+
+    /// The soonest end of each kind, in Unix seconds.
+    pub(super) fn expiries(&self) -> BTreeMap<&'static str, i64> {
+        let (own, operators, mut expiries) = (self.own.load_full(), self.operators.load(), BTreeMap::new());
+        let named = operators
+            .iter()
+            .map(|pair| (if is_rsa(pair) { "rsa" } else { "ecdsa" }, pair))
+            .chain([("generated", &own)]);
+        for (name, expiry) in named.map(|(name, pair)| (name, expiry(&pair.cert[0]))) {
+            expiries
+                .entry(name)
+                .and_modify(|soonest: &mut i64| *soonest = expiry.min(*soonest))
+                .or_insert(expiry);
+        }
+        expiries
+    }
+}
+
+impl ResolvesServerCert for Certificates {
+    /// The operator's for the name that was asked for; else ours if it has that name; else, as for
+    /// a client that asks for no name, the operator's first.
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let (own, operators) = (self.own.load_full(), self.operators.load());
+        if operators.is_empty() {
+            return Some(own);
+        }
+        let is_usable = |pair: &&Arc<CertifiedKey>| can_use(&hello, pair);
+        let name = hello.server_name().and_then(|name| ServerName::try_from(name).ok());
+        let has_name = |pair: &&Arc<CertifiedKey>| {
+            let parsed = ParsedCertificate::try_from(&pair.cert[0]);
+            name.as_ref()
+                .zip(parsed.ok())
+                .is_some_and(|(name, parsed)| verify_server_name(&parsed, name).is_ok())
+        };
+        let mut usable = operators.iter().chain([&own]).filter(is_usable);
+        Some(usable.clone().find(has_name).or(usable.next()).unwrap_or(&own).clone())
+    }
+}
+
+impl std::fmt::Debug for Certificates {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Certificates")
+    }
+}
+
+/// In TLS 1.2 the suite, too, names the kind of key.
+fn can_use(hello: &ClientHello<'_>, pair: &CertifiedKey) -> bool {
+    let suites = rustls::crypto::aws_lc_rs::ALL_CIPHER_SUITES.iter();
+    let mut offered = suites.filter(|suite| hello.cipher_suites().contains(&suite.suite()));
+    pair.key.choose_scheme(hello.signature_schemes()).is_some()
+        && offered.any(|suite| suite.usable_for_signature_algorithm(pair.key.algorithm()))
+}
+
+fn is_rsa(pair: &CertifiedKey) -> bool {
+    pair.key.algorithm() == SignatureAlgorithm::RSA
+}
+
+fn expiry(certificate: &CertificateDer<'_>) -> i64 {
+    x509_parser::parse_x509_certificate(certificate)
+        .map_or(0, |(_, parsed)| parsed.validity().not_after.timestamp())
+}
+
+fn own_pair(folder: &DataFolder, hostnames: &[String]) -> Result<Arc<CertifiedKey>> {
+    let pem = server_certificate(folder, hostnames, OffsetDateTime::now_utc())?;
+    pair_up(&Files::from([(folder.certificate("server.pem"), pem)]))?.pop().context("server.pem holds no key")
+}
+
+/// The PEM files in a folder and in the folders directly in it, as certbot and Kubernetes lay them out.
+fn read_files(folder: &Path) -> Result<Files> {
+    let visible = |folder: &Path| -> Vec<PathBuf> {
+        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+        entries
+            .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
+            .map(|entry| entry.path())
+            .take(256)
+            .collect()
+    };
+    let mut files = Files::new();
+    for path in
+        visible(folder).into_iter().flat_map(|path| if path.is_dir() { visible(&path) } else { vec![path] })
+    {
+        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+        if ["pem", "crt", "cer", "key"].iter().any(|known| extension == *known) {
+            files.extend(read_if_present(&path)?.map(|text| (path, text)));
+        }
+    }
+    Ok(files)
+}
+
+/// Pairs each private key with the newest, fullest chain that is for it, whatever the files are called.
+fn pair_up(files: &Files) -> Result<Vec<Arc<CertifiedKey>>> {
+    let mut chains = Vec::new();
+    for (path, text) in files {
+        let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text.as_bytes()).collect();
+        chains.extend(
+            Some(chain.with_context(|| format!("{} is damaged", path.display()))?)
+                .filter(|chain| !chain.is_empty()),
+        );
+    }
+    let mut pairs = Vec::new();
+    for (path, text) in files.iter().filter(|(_, text)| text.contains("PRIVATE KEY-----")) {
+        let unusable = || format!("{} is not an unencrypted ECDSA or RSA key", path.display());
+        let key = PrivateKeyDer::from_pem_slice(text.as_bytes()).with_context(unusable)?;
+        let key = default_provider().key_provider.load_private_key(key).with_context(unusable)?;
+        let matching = chains
+            .iter()
+            .map(|chain| CertifiedKey::new(chain.clone(), key.clone()))
+            .filter(|pair| pair.keys_match().is_ok());
+        let best = matching.max_by_key(|pair| (expiry(&pair.cert[0]), pair.cert.len()));
+        pairs.push(Arc::new(
+            best.with_context(|| format!("no X.509 v3 certificate matches the key in {}", path.display()))?,
+        ));
+    }
+    if let Some(path) = files.keys().next().filter(|_| pairs.is_empty()) {
+        bail!("{} has no private key beside it", path.display());
+    }
+    pairs.sort_by_key(|pair| is_rsa(pair));
+    Ok(pairs)
+}

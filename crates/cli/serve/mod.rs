@@ -1,0 +1,193 @@
+//! `weirgate serve`: open the data, listen, and stop cleanly.
+
+mod admin;
+mod authority;
+mod banner;
+mod certificates;
+mod devices;
+mod listener;
+mod tls;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+use weirgate_api::Api;
+use weirgate_gateway::quota::Quota;
+use weirgate_gateway::registry::Store;
+use weirgate_gateway::topics::Folder;
+use weirgate_gateway::{Bridge, Clock, Gateway, Lobby, Refusal};
+
+use self::admin::AdminDoor;
+use self::certificates::Certificates;
+use self::devices::DeviceDoors;
+use self::listener::Listener;
+use crate::args::ServeArgs;
+use crate::config::{Config, LogFormat, LogLevel};
+use crate::data_folder::DataFolder;
+
+/// Connections that have not signed in yet, on the device ports together and on the admin port.
+const DEVICE_LOBBY: usize = 4_096;
+const ADMIN_LOBBY: usize = 256;
+/// A large fleet's connections are closed over this long, so that it does not come back all at once.
+const CLOSE_SPREAD: Duration = Duration::from_secs(4);
+/// The doors and then the disk get this long each. Together that is under the 30 s that the
+/// Compose file and the systemd unit allow.
+const STOP_DEADLINE: Duration = Duration::from_secs(12);
+const WATCH_FILES_EVERY: Duration = Duration::from_millis(500);
+
+pub(crate) fn run(args: ServeArgs) -> Result<()> {
+    let config = Config::load(args)?;
+    start_logging(&config);
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().max_blocking_threads(64).enable_all().build()?;
+    let outcome = runtime.block_on(serve(config));
+    // A write that hangs on a dead disk must not keep the process alive.
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    outcome
+}
+
+async fn serve(config: Config) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let folder = DataFolder(config.data_dir.clone());
+    let _lock = folder.lock()?;
+    let mqtt = Listener::bind("mqtt-listen", config.mqtt_listen)?;
+    let http = Listener::bind("http-listen", config.http_listen)?;
+    let admin = Listener::bind("admin-listen", config.admin_listen)?;
+    raise_file_limit(config.gateway.quotas.get(Quota::MqttConnectionsPerProject));
+
+    let certificates = Certificates::open(&folder, &config)?;
+    let gateway = open_gateway(&folder, &config).await?;
+    gateway.set_owner_token(&folder.owner_token()?.map_or_else(|| folder.new_owner_token(), Ok)?);
+    gateway.note_certificates(certificates.expiries());
+    folder.note_admin_address(admin.reachable_address())?;
+
+    let (stopping, stopped) = (CancellationToken::new(), CancellationToken::new());
+    let (device_lobby, admin_lobby) = (Lobby::new(DEVICE_LOBBY), Lobby::new(ADMIN_LOBBY));
+    let devices =
+        Arc::new(DeviceDoors::new(gateway.clone(), device_lobby.clone(), certificates.clone(), &config)?);
+    let admin_door =
+        Arc::new(AdminDoor::new(Api::new(gateway.clone(), stopping.clone()), certificates.clone(), &config)?);
+    banner::print(&config, &folder, [&mqtt, &http, &admin]);
+
+    let upkeep = tokio::spawn({
+        let (gateway, stopped) = (gateway.clone(), stopped.clone());
+        async move { gateway.keep_up(&stopped).await }
+    });
+    let mut doors = tokio::task::JoinSet::new();
+    for (listener, bridge) in [(mqtt, Bridge::Mqtt), (http, Bridge::Http)] {
+        let devices = devices.clone();
+        doors.spawn(listener.accept_forever(device_lobby.clone(), move |socket, visitor| {
+            devices.clone().serve(socket, visitor, bridge)
+        }));
+    }
+    doors.spawn(admin.accept_forever(admin_lobby.clone(), move |socket, visitor| {
+        admin_door.clone().serve(socket, visitor)
+    }));
+    doors.spawn(weirgate_api::push_forever(gateway.clone()));
+    doors.spawn(watch_files(gateway.clone(), folder, certificates));
+
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!(connections = device_lobby.connections(), "stopping");
+    stopping.cancel();
+    doors.shutdown().await;
+    let closed = async { tokio::join!(device_lobby.close(CLOSE_SPREAD), admin_lobby.close(Duration::ZERO)) };
+    if tokio::time::timeout(STOP_DEADLINE, closed).await.is_err() {
+        tracing::warn!(
+            connections = device_lobby.connections() + admin_lobby.connections(),
+            "not waiting any longer for these to close"
+        );
+    }
+    stopped.cancel();
+    let written = async {
+        let _ = upkeep.await;
+        gateway.close().await.map_err(with_cause)
+    };
+    tokio::time::timeout(STOP_DEADLINE, written)
+        .await
+        .context("the disk did not take the last writes; nothing acknowledged is affected")?
+}
+
+async fn open_gateway(folder: &DataFolder, config: &Config) -> Result<Arc<Gateway>> {
+    // SQLite gives its side files the mode of this one.
+    let mut private = std::fs::File::options();
+    std::os::unix::fs::OpenOptionsExt::mode(&mut private, 0o600)
+        .create(true)
+        .append(true)
+        .open(folder.registry())?;
+    let store = Store::open_sqlite(&folder.registry())
+        .await
+        .with_context(|| folder.registry().display().to_string())?;
+    let disk = Arc::new(Folder::create(folder.topics())?);
+    let gateway = Gateway::open(store, disk, Clock::system(), config.gateway.clone()).await;
+    gateway.map_err(with_cause).with_context(|| format!("cannot open {}", folder.0.display()))
+}
+
+/// The operator may see what a client may not.
+fn with_cause(refusal: Refusal) -> anyhow::Error {
+    match refusal {
+        Refusal::Internal(cause) => anyhow!(cause),
+        other => other.into(),
+    }
+}
+
+/// Picks up a reset token and renewed certificates.
+async fn watch_files(gateway: Arc<Gateway>, folder: DataFolder, certificates: Arc<Certificates>) {
+    loop {
+        tokio::time::sleep(WATCH_FILES_EVERY).await;
+        let (gateway, folder, certificates) = (gateway.clone(), folder.clone(), certificates.clone());
+        let look = move || {
+            if let Ok(Some(token)) = folder.owner_token() {
+                gateway.set_owner_token(&token);
+            }
+            if certificates.refresh() {
+                gateway.note_certificates(certificates.expiries());
+            }
+        };
+        let _ = tokio::task::spawn_blocking(look).await;
+    }
+}
+
+fn raise_file_limit(connections: u64) {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    if let Some(open_files) =
+        getrlimit(Resource::Nofile).current.filter(|&limit| limit < connections.saturating_add(256))
+    {
+        tracing::warn!(
+            open_files,
+            connections,
+            "the open-file limit is below mqtt_connections_per_project; raise it (ulimit -n, LimitNOFILE)"
+        );
+    }
+}
+
+fn start_logging(config: &Config) {
+    let level = match config.log_level {
+        LogLevel::Error => Level::ERROR,
+        LogLevel::Warn => Level::WARN,
+        LogLevel::Info => Level::INFO,
+        LogLevel::Debug => Level::DEBUG,
+    };
+    // Only our own events: a library's may quote a header, and with it a token.
+    let ours = tracing_subscriber::registry().with(Targets::new().with_target("weirgate", level));
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    match config.log_format {
+        LogFormat::Json => ours.with(lines.json().flatten_event(true)).init(),
+        LogFormat::Text => {
+            ours.with(lines.with_ansi(std::io::IsTerminal::is_terminal(&std::io::stderr()))).init()
+        }
+    }
+}

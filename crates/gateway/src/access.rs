@@ -1,0 +1,220 @@
+//! Operator tokens, roles and permissions.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+use weirgate_registry::{Role, Token};
+
+use crate::routes::LiveRegistry;
+use crate::{Gateway, Refusal, sha256};
+
+pub(crate) const OWNER: &str = "owner";
+
+pub const ROLES: [(Role, &str); 8] = [
+    (Role::Viewer, "roles/cloudiot.viewer"),
+    (Role::DeviceController, "roles/cloudiot.deviceController"),
+    (Role::Provisioner, "roles/cloudiot.provisioner"),
+    (Role::Editor, "roles/cloudiot.editor"),
+    (Role::Admin, "roles/cloudiot.admin"),
+    (Role::Subscriber, "roles/pubsub.subscriber"),
+    (Role::MetricsReader, "roles/monitoring.viewer"),
+    (Role::LimitChecker, "roles/weirgate.limitChecker"),
+];
+
+pub fn role_name(role: Role) -> &'static str {
+    ROLES[role as usize].1
+}
+
+/// Takes a role's full name, or the part after the dot where that is not ambiguous.
+pub fn parse_role(field: &str, name: &str) -> Result<Role, Refusal> {
+    let is_named = |full: &str| {
+        full == name || full.rsplit('.').next().is_some_and(|short| short.eq_ignore_ascii_case(name))
+    };
+    let found = ROLES.iter().find(|(_, full)| is_named(full)).map(|(role, _)| *role);
+    found.ok_or_else(|| {
+        Refusal::invalid(field, format_args!("must be one of {}", ROLES.map(|(_, name)| name).join(", ")))
+    })
+}
+
+macro_rules! permissions {
+    ($($variant:ident $name:literal $least:ident $($narrow:ident)*;)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Permission { $($variant,)+ }
+
+        impl Permission {
+            pub const ALL: &[Self] = &[$(Self::$variant,)+];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)+ }
+            }
+
+            fn is_in(self, role: Role) -> bool {
+                match self { $(Self::$variant => (Role::$least..=Role::Admin).contains(&role) $(|| role == Role::$narrow)*,)+ }
+            }
+        }
+    };
+}
+
+// Each of Google's five roles includes those before it. After the least of them that holds a
+// permission come the narrow roles that hold it too.
+permissions! {
+    GetRegistry "cloudiot.registries.get" Viewer;
+    ListRegistries "cloudiot.registries.list" Viewer;
+    GetDevice "cloudiot.devices.get" Viewer;
+    ListDevices "cloudiot.devices.list" Viewer;
+    UpdateConfig "cloudiot.devices.updateConfig" DeviceController;
+    SendCommand "cloudiot.devices.sendCommand" DeviceController;
+    CreateDevice "cloudiot.devices.create" Provisioner;
+    DeleteDevice "cloudiot.devices.delete" Provisioner;
+    UpdateDevice "cloudiot.devices.update" Provisioner;
+    Bind "cloudiot.devices.bindGateway" Provisioner;
+    Unbind "cloudiot.devices.unbindGateway" Provisioner;
+    CreateRegistry "cloudiot.registries.create" Editor;
+    DeleteRegistry "cloudiot.registries.delete" Editor;
+    UpdateRegistry "cloudiot.registries.update" Editor;
+    GetPolicy "cloudiot.registries.getIamPolicy" Admin;
+    SetPolicy "cloudiot.registries.setIamPolicy" Admin;
+    ViewTopics "pubsub.topics.get" Viewer Subscriber;
+    ManageTopics "pubsub.topics.update" Editor;
+    RouteToTopic "pubsub.topics.publish" Editor;
+    Consume "pubsub.subscriptions.consume" Editor Subscriber;
+    Push "weirgate.subscriptions.push" Editor;
+    ViewActivity "weirgate.activity.list" Viewer;
+    ViewQuotas "weirgate.quotas.get" Viewer MetricsReader;
+    ViewMetrics "weirgate.metrics.get" Viewer MetricsReader;
+    CheckLimits "weirgate.limits.check" Editor LimitChecker;
+    ManageLimits "weirgate.limits.update" Admin;
+    ManageTokens "weirgate.tokens.update" Admin;
+}
+
+/// Someone who has shown an operator token. Only [`Gateway::operator`] makes one.
+#[derive(Clone)]
+pub struct Caller(Arc<Identity>);
+
+struct Identity {
+    /// `None` for the owner.
+    token: Option<Token>,
+    revoked: CancellationToken,
+}
+
+/// Every token, by the hash of its secret.
+pub(crate) struct Operators(RwLock<HashMap<[u8; 32], Caller>>);
+
+impl Caller {
+    fn new(token: Option<Token>) -> Self {
+        Self(Arc::new(Identity { token, revoked: CancellationToken::new() }))
+    }
+
+    pub fn name(&self) -> &str {
+        self.token().map_or(OWNER, |token| &token.name)
+    }
+
+    /// `None` for the owner.
+    pub fn token(&self) -> Option<&Token> {
+        self.0.token.as_ref()
+    }
+
+    pub fn is_owner(&self) -> bool {
+        self.token().is_none()
+    }
+
+    /// Ready once the token is revoked, which must end whatever it has open.
+    pub fn revoked(&self) -> WaitForCancellationFutureOwned {
+        self.0.revoked.clone().cancelled_owned()
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.0.revoked.is_cancelled()
+    }
+
+    /// Whether its role in `project` allows this.
+    pub fn may(&self, permission: Permission, project: &str) -> bool {
+        self.may_on(permission, project, None)
+    }
+
+    /// A registry's policy can grant more, but only to tokens of the registry's own project.
+    pub(crate) fn may_on(
+        &self,
+        permission: Permission,
+        project: &str,
+        registry: Option<&LiveRegistry>,
+    ) -> bool {
+        let Some(token) = self.token() else { return true };
+        let is_granted = |registry: &LiveRegistry| {
+            let member = format!("serviceAccount:{}", token.name);
+            let routes = registry.routes.load();
+            routes
+                .settings
+                .policy
+                .members
+                .iter()
+                .any(|(&role, members)| permission.is_in(role) && members.contains(&member))
+        };
+        token.project == project && (permission.is_in(token.role) || registry.is_some_and(is_granted))
+    }
+
+    pub(crate) fn require(
+        &self,
+        permission: Permission,
+        project: &str,
+        registry: Option<&LiveRegistry>,
+    ) -> Result<(), Refusal> {
+        match self.token() {
+            Some(token) if !self.may_on(permission, project, registry) => Err(Refusal::Denied(format!(
+                "The token {} lacks the permission {} in project {}. It has {} in project {}.",
+                token.name,
+                permission.name(),
+                Refusal::quote(project),
+                role_name(token.role),
+                token.project,
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn require_owner(&self, to: &str) -> Result<(), Refusal> {
+        if self.is_owner() { Ok(()) } else { Err(Refusal::Denied(format!("Only the owner may {to}."))) }
+    }
+}
+
+impl Operators {
+    pub(crate) fn new(tokens: Vec<Token>) -> Self {
+        Self(RwLock::new(tokens.into_iter().map(|token| (token.sha256, Caller::new(Some(token)))).collect()))
+    }
+
+    pub(crate) fn add(&self, token: Token) {
+        self.0.write().insert(token.sha256, Caller::new(Some(token)));
+    }
+
+    pub(crate) fn revoke(&self, is_revoked: impl Fn(&[u8; 32], &Caller) -> bool) {
+        self.0
+            .write()
+            .extract_if(|hash, caller| is_revoked(hash, caller))
+            .for_each(|(_, caller)| caller.0.revoked.cancel());
+    }
+
+    /// In order of name.
+    pub(crate) fn tokens_of(&self, project: &str) -> Vec<Token> {
+        let all = self.0.read();
+        let mut tokens: Vec<_> =
+            all.values().filter_map(Caller::token).filter(|it| it.project == project).cloned().collect();
+        tokens.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        tokens
+    }
+}
+
+impl Gateway {
+    pub fn operator(&self, secret: &str) -> Result<Caller, Refusal> {
+        // Looking up the hash leaks nothing useful through timing.
+        self.operators.0.read().get(&sha256(secret.as_bytes())).cloned().ok_or(Refusal::BadOperatorToken)
+    }
+
+    /// Makes `secret` the owner's token, and revokes the one before it.
+    pub fn set_owner_token(&self, secret: &str) {
+        let hash = sha256(secret.as_bytes());
+        self.operators.revoke(|other, caller| caller.is_owner() && *other != hash);
+        self.operators.0.write().entry(hash).or_insert_with(|| Caller::new(None));
+    }
+}

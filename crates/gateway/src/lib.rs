@@ -1,0 +1,161 @@
+//! The one path under every door: identify, admit, route, store.
+//!
+//! A device comes in through [`Gateway::sign_in`], the only way to get the [`Agent`] that publishing
+//! needs. An operator comes in through [`Gateway::operator`], the only way to get the [`Caller`] that
+//! the admin calls need. Whatever is turned down is a [`Refusal`], which each door only translates.
+//!
+//! Locks are taken in this order: `changing`, the activity outlet or a device, its registry, its project, a topic.
+
+mod access;
+mod activity;
+mod admin;
+mod application;
+mod clock;
+mod device;
+mod directory;
+mod identity;
+mod ingest;
+mod lobby;
+mod metrics;
+mod names;
+mod presence;
+mod project;
+mod pulse;
+mod refusal;
+mod requests;
+mod routes;
+mod session;
+mod states;
+mod upkeep;
+mod usage;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use arc_swap::ArcSwap;
+use weirgate_quota::Limits;
+use weirgate_registry::Store;
+use weirgate_topics::{Budget, Disk, Retention, Topics, Upkeep};
+pub use {
+    weirgate_auth as auth, weirgate_quota as quota, weirgate_registry as registry, weirgate_topics as topics,
+};
+
+pub use crate::access::{Caller, Permission, ROLES, parse_role, role_name};
+pub use crate::activity::{ActivityFilter, Entry, EventType, LimitDetails, Status};
+pub use crate::admin::*;
+pub use crate::application::{Application, ApplicationRequest};
+pub use crate::clock::{Clock, Now};
+pub use crate::identity::{Agent, Bridge, Origin};
+pub use crate::ingest::{MessageKind, Stored, Upload};
+pub use crate::lobby::{Lobby, Visitor};
+pub use crate::metrics::{Health, ProjectCounters, ProjectReport, Traffic};
+pub use crate::names::DeviceName;
+pub use crate::refusal::{Code, Reason, Refusal, RelayFault};
+pub use crate::requests::{Relay, Request};
+pub use crate::session::{Channel, Door, Effect, Fault, Notice, Outgoing, Qos, Session, Step};
+pub use crate::usage::{Period, Usage, UsageSubject};
+
+/// What the configuration decides.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Every project's limits, until they are changed through the API.
+    pub quotas: Limits,
+    pub retention: Retention,
+    /// The bytes that all queues may hold together.
+    pub queue_bytes: usize,
+    /// How many MQTT applications one project may have connected.
+    pub applications_per_project: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            quotas: Limits::default(),
+            retention: Retention::default(),
+            queue_bytes: 128 << 20,
+            applications_per_project: 1_000,
+        }
+    }
+}
+
+pub struct Gateway {
+    pub clock: Clock,
+    pub budget: Arc<Budget>,
+    options: Options,
+    store: Store,
+    topics: Topics,
+    directory: directory::Directory,
+    /// Written while the registry changes, and read while a device is loaded from it, so that no
+    /// cache can be filled with what has just been replaced.
+    changing: tokio::sync::RwLock<()>,
+    operators: access::Operators,
+    activity: activity::Outlet,
+    states: states::StateLog,
+    applications: application::Applications,
+    pulse: pulse::Pulse,
+    counters: metrics::ProcessCounters,
+    disk: ArcSwap<Upkeep>,
+    last_session: AtomicU64,
+    /// Held while statuses and usage are merged into the registry.
+    writing_behind: tokio::sync::Mutex<upkeep::Progress>,
+    subscriptions_changed: tokio::sync::Notify,
+}
+
+impl Gateway {
+    /// Loads the projects and registries, and makes good what the last stop left undone.
+    pub async fn open(
+        store: Store,
+        disk: Arc<dyn Disk>,
+        clock: Clock,
+        options: Options,
+    ) -> Result<Arc<Self>, Refusal> {
+        let (budget, now) = (Budget::new(options.queue_bytes), clock.now());
+        let topics = Topics::open(disk, budget.clone(), now.unix).await?;
+        let gateway = Arc::new(Self {
+            states: states::StateLog::open(&topics).await?,
+            operators: access::Operators::new(store.tokens().await?),
+            pulse: pulse::Pulse::default(),
+            directory: Default::default(),
+            changing: Default::default(),
+            activity: Default::default(),
+            applications: Default::default(),
+            counters: Default::default(),
+            disk: Default::default(),
+            last_session: Default::default(),
+            writing_behind: Default::default(),
+            subscriptions_changed: Default::default(),
+            clock,
+            budget,
+            options,
+            store,
+            topics,
+        });
+        gateway.load_directory().await?;
+        gateway.restore_long_usage().await?;
+        gateway.end_sessions_lost_in_a_crash().await?;
+        Ok(gateway)
+    }
+
+    /// Whether the whole process has just stood still, so that a peer's silence proves nothing.
+    pub fn has_stalled(&self, now: Now) -> bool {
+        self.pulse.stall(now.instant).is_some()
+    }
+
+    /// The limits of a project that has changed none.
+    pub fn default_limits(&self) -> &Limits {
+        &self.options.quotas
+    }
+}
+
+fn sha256(bytes: &[u8]) -> [u8; 32] {
+    let mut hash = [0; 32];
+    hash.copy_from_slice(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes).as_ref());
+    hash
+}
+
+/// A new operator token: 192 random bits behind a prefix that secret scanners can look for.
+pub fn new_secret() -> Result<String, Refusal> {
+    let mut bytes = [0; 24];
+    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| Refusal::Internal("no random numbers".into()))?;
+    Ok(bytes.iter().fold(String::from("wg_"), |text, byte| format!("{text}{byte:02x}")))
+}

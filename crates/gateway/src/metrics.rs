@@ -1,0 +1,138 @@
+//! Counters and gauges. A project's are counted under the lock that admission holds anyway.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use weirgate_topics::Space;
+
+use crate::{Bridge, Caller, Gateway, Permission, Reason, Refusal};
+
+/// One bridge's messages since the start. Received is accepted plus refused.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    pub accepted: u64,
+    pub accepted_bytes: u64,
+    /// Indexed by [`Reason`].
+    pub refused: [u64; Reason::ALL.len()],
+}
+
+/// One project's counts since the start.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ProjectCounters {
+    /// Indexed by [`Bridge`].
+    pub traffic: [Traffic; 2],
+    /// Calls of `:checkLimits`.
+    pub checks: Traffic,
+    pub connects: u64,
+    /// Of devices that had signed in. Indexed by [`Reason`].
+    pub connects_refused: [u64; Reason::ALL.len()],
+    /// Activity entries that the two log quotas kept from being written.
+    pub entries_over_quota: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ProjectReport {
+    pub id: String,
+    pub counters: ProjectCounters,
+    pub registries: u64,
+    pub devices: u64,
+    pub mqtt_connections: u64,
+    /// Devices that used the HTTP bridge in the last five minutes.
+    pub http_devices: u64,
+    pub applications: u64,
+    pub stored_bytes: u64,
+    pub is_over_storage_cap: bool,
+}
+
+/// The state of the process as a whole.
+#[derive(Clone, Debug, Default)]
+pub struct Health {
+    pub space: Space,
+    pub disk_is_low: bool,
+    /// Devices are not being acknowledged, for lack of room or because writes fail.
+    pub disk_is_full: bool,
+    pub disk_is_failing: bool,
+    /// Indexed by [`Bridge`].
+    pub failed_sign_ins: [u64; 2],
+    pub expired_messages: u64,
+    /// Activity entries that found no room in memory.
+    pub dropped_entries: u64,
+    /// When each kind of served certificate expires, in Unix seconds.
+    pub certificates: BTreeMap<&'static str, i64>,
+}
+
+#[derive(Default)]
+pub(crate) struct ProcessCounters {
+    pub(crate) failed_sign_ins: [AtomicU64; 2],
+    pub(crate) expired_messages: AtomicU64,
+    pub(crate) disk_is_full: AtomicBool,
+    certificates: Mutex<BTreeMap<&'static str, i64>>,
+}
+
+impl Traffic {
+    pub fn received(&self) -> u64 {
+        self.accepted + self.refused.iter().sum::<u64>()
+    }
+}
+
+impl ProjectCounters {
+    pub(crate) fn count_accepted(&mut self, bridge: Bridge, bytes: u64) {
+        self.traffic[bridge as usize].accepted += 1;
+        self.traffic[bridge as usize].accepted_bytes += bytes;
+    }
+
+    pub(crate) fn count_refused(&mut self, bridge: Bridge, reason: Reason) {
+        self.traffic[bridge as usize].refused[reason as usize] += 1;
+    }
+}
+
+impl Gateway {
+    pub fn health(&self) -> Health {
+        let upkeep = self.disk.load();
+        Health {
+            space: upkeep.space,
+            disk_is_low: upkeep.disk_is_low,
+            disk_is_full: upkeep.disk_is_full,
+            disk_is_failing: self.topics.topics("").iter().any(|topic| topic.is_failing()),
+            failed_sign_ins: self.counters.failed_sign_ins.each_ref().map(|count| count.load(Relaxed)),
+            expired_messages: self.counters.expired_messages.load(Relaxed),
+            dropped_entries: self.activity.dropped.load(Relaxed),
+            certificates: self.counters.certificates.lock().clone(),
+        }
+    }
+
+    pub fn note_certificates(&self, expiries: BTreeMap<&'static str, i64>) {
+        *self.counters.certificates.lock() = expiries;
+    }
+
+    /// The projects that `caller` belongs to: all for the owner, or the token's own.
+    pub fn projects(&self, caller: &Caller) -> Vec<String> {
+        match caller.token() {
+            Some(token) => vec![token.project.clone()],
+            None => self.directory.projects().iter().map(|project| project.id.clone()).collect(),
+        }
+    }
+
+    pub fn report(&self, caller: &Caller, project: &str) -> Result<ProjectReport, Refusal> {
+        self.allow(caller, Permission::ViewMetrics, project, None)?;
+        let (project, now) = (self.project_or_blank(project)?, self.clock.now());
+        let topics = self.topics.topics(&format!("projects/{}/", project.id));
+        let mut report = ProjectReport {
+            id: project.id.clone(),
+            applications: self.applications.count(&project.id) as u64,
+            stored_bytes: topics.iter().map(|topic| topic.stored_bytes()).sum(),
+            is_over_storage_cap: project.is_over_storage_cap.load(Relaxed),
+            ..ProjectReport::default()
+        };
+        let state = &mut *project.state.lock();
+        report.counters = state.counters;
+        for location in &mut state.locations {
+            report.registries += location.registries;
+            report.devices += location.devices;
+            report.mqtt_connections += location.connections;
+            report.http_devices += location.http_devices.active(now.instant);
+        }
+        Ok(report)
+    }
+}

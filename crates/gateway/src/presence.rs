@@ -1,0 +1,197 @@
+//! Who is online: a device's sessions begin and end here, and each change is announced.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use weirgate_quota::{Charge, Exceeded, Ledgers, Operation, Quota, Verdict};
+use weirgate_topics::Attribute;
+
+use crate::activity::{EventType, Note, Outcome};
+use crate::device::{DeviceState, LiveDevice};
+use crate::identity::Actor;
+use crate::session::{Link, Mail, Mailbox};
+use crate::{Gateway, Now, Refusal};
+
+impl Gateway {
+    /// Admits a session, makes it the device's own in place of any older one, and gives its number.
+    pub(crate) fn begin_session(
+        &self,
+        actor: &Actor,
+        mailbox: &Arc<Mailbox>,
+        now: Now,
+    ) -> Result<u64, Refusal> {
+        let (device, is_direct) = (&*actor.device, actor.gateway.is_none());
+        let (project, place) = (&device.registry.project, device.registry.place);
+        let limits = &project.policy.load().limits;
+        let mut state = device.state.lock();
+        // Under the lock that a block takes too, so that one cannot slip in unseen.
+        device.check_standing(&state, actor.proof.as_ref(), actor.origin.bridge, now)?;
+        limits.check(Quota::MqttConnectionsPerDevice, 1)?;
+        let surplus =
+            (state.links.len() + 1).saturating_sub(limits.get(Quota::MqttConnectionsPerDevice) as usize);
+        let places_freed = state.links[..surplus].iter().filter(|link| link.is_direct).count() as u64;
+
+        let mut observed = None;
+        {
+            let shared = &mut *project.state.lock();
+            if is_direct {
+                let (open, limit) =
+                    (shared.locations[place].connections, limits.get(Quota::MqttConnectionsPerProject));
+                if places_freed == 0 && open >= limit {
+                    return Err(Exceeded::size(Quota::MqttConnectionsPerProject, limit).into());
+                }
+                let ledgers = Ledgers {
+                    device: Some(&mut state.ledger),
+                    tenant: Some(&mut shared.ledger),
+                    ..Ledgers::default()
+                };
+                observed = match limits.admit(&Charge::new(Operation::MqttConnect, 0), ledgers, now.instant) {
+                    Verdict::Admit(observed) => observed,
+                    Verdict::Wait(exceeded) | Verdict::Refuse(exceeded) => return Err(exceeded.into()),
+                };
+                shared.counters.connects += 1;
+            }
+            shared.locations[place].connections += u64::from(is_direct);
+            shared.locations[place].connections -= places_freed;
+        }
+
+        let replaced: Vec<_> = state.links.drain(..surplus).collect();
+        for old in &replaced {
+            old.mailbox.post(Mail::Replaced { device: device.num_id, session: old.number });
+            self.went_offline(device, &mut state, old.number, old.is_direct, Some(&Refusal::Replaced), now);
+        }
+        let number = self.next_session_number(&state, now);
+        state.links.reserve_exact(1);
+        state.links.push(Link { mailbox: mailbox.clone(), number, is_direct, takes_commands: false });
+        let status = state.touch_urgently(now);
+        (status.session, status.left) = (Some((number, now.unix)), None);
+        self.announce(device, number, actor.gateway.as_deref(), None, now);
+        drop(state);
+
+        let (ended, began) = actor.session_events();
+        for _ in replaced {
+            self.record(actor, Note::new(ended, Outcome::Ended(Refusal::Replaced)), now);
+        }
+        let outcome = observed.map_or(
+            Outcome::Done(if is_direct { "Connected." } else { "Attached." }.into()),
+            Outcome::Observed,
+        );
+        self.record(actor, Note::new(began, outcome), now);
+        Ok(number)
+    }
+
+    /// `cause` is `None` if the client said goodbye. A session that was replaced has ended already.
+    pub(crate) fn end_session(&self, actor: &Actor, number: u64, cause: Option<&Refusal>, now: Now) {
+        let device = &*actor.device;
+        let mut state = device.state.lock();
+        let Some(position) = state.links.iter().position(|link| link.number == number) else { return };
+        let link = state.links.remove(position);
+        device.registry.project.state.lock().locations[device.registry.place].connections -=
+            u64::from(link.is_direct);
+        self.went_offline(device, &mut state, number, link.is_direct, cause, now);
+        drop(state);
+
+        let goodbye = if link.is_direct { "The client disconnected." } else { "Detached." };
+        let outcome = cause.map_or(Outcome::Done(goodbye.into()), |cause| Outcome::Ended(cause.clone()));
+        self.record(actor, Note::new(actor.session_events().0, outcome), now);
+    }
+
+    /// Announces the end of the sessions that were open when the process last died.
+    pub(crate) async fn end_sessions_lost_in_a_crash(&self) -> Result<(), Refusal> {
+        let (registries, now) = (self.directory.registries_under(""), self.clock.now());
+        loop {
+            let mut statuses = Vec::new();
+            for (registry, stored) in self.store.devices_stored_as_online(5_000).await? {
+                let Some(registry) = registries.iter().find(|live| live.number == registry) else { continue };
+                let device = LiveDevice::new(registry.clone(), stored, Vec::new());
+                let state = &mut *device.state.lock();
+                let number = state.status.session.map_or(0, |(number, _)| number);
+                self.went_offline(
+                    &device,
+                    state,
+                    number,
+                    true,
+                    Some(&Refusal::Unavailable("the gateway restarted")),
+                    now,
+                );
+                statuses.push((device.num_id, std::mem::take(&mut state.status)));
+            }
+            if statuses.is_empty() {
+                return Ok(());
+            }
+            self.store.put_statuses(&statuses).await?;
+        }
+    }
+
+    fn went_offline(
+        &self,
+        device: &LiveDevice,
+        state: &mut DeviceState,
+        number: u64,
+        is_direct: bool,
+        cause: Option<&Refusal>,
+        now: Now,
+    ) {
+        if let Some(cause) = cause {
+            state.note_error(
+                if *cause == Refusal::ConnectionLost { "mqtt: " } else { "mqtt: SERVER: " },
+                cause,
+                now,
+            );
+        }
+        let goodbye = if is_direct { "The client disconnected." } else { "The gateway detached it." };
+        let message = cause.map_or_else(|| goodbye.to_owned(), Refusal::to_string);
+        self.announce(
+            device,
+            number,
+            None,
+            Some((cause.map_or("client", |cause| cause.reason().as_str()), &message)),
+            now,
+        );
+        if state.links.is_empty() {
+            state.touch_urgently(now).left = Some(Box::new((now.unix, message)));
+        }
+    }
+
+    /// Session numbers follow the clock, so they also rise across restarts.
+    fn next_session_number(&self, state: &DeviceState, now: Now) -> u64 {
+        let least = (now.unix.max(0) as u64).max(state.status.session.map_or(0, |(last, _)| last + 1));
+        self.last_session.fetch_max(least, Relaxed);
+        self.last_session.fetch_add(1, Relaxed)
+    }
+
+    /// Called under the device's lock, so that its events are stored in the order they happened.
+    fn announce(
+        &self,
+        device: &LiveDevice,
+        session: u64,
+        gateway: Option<&LiveDevice>,
+        end: Option<(&str, &str)>,
+        now: Now,
+    ) {
+        let routes = device.registry.routes.load();
+        // Nobody can be made to wait for these, so they are dropped when storage cannot take them.
+        let Some(topic) = routes.presence.as_ref().filter(|topic| self.check_storage(topic, None).is_ok())
+        else {
+            return;
+        };
+        let presence = if end.is_none() { "ONLINE" } else { "OFFLINE" };
+        let mut event = serde_json::json!({ "presence": presence, "session": session.to_string() });
+        if let Some((reason, message)) = end {
+            (event["reason"], event["message"]) = (reason.into(), message.into());
+        }
+        let mut own = vec![(Attribute::Presence, presence)];
+        own.extend(gateway.map(|gateway| (Attribute::GatewayId, gateway.id())));
+        drop(topic.append(&device.attributes, &own, event.to_string().as_bytes(), now.unix));
+    }
+}
+
+impl Actor {
+    /// What the end and the beginning of its session are called.
+    fn session_events(&self) -> (EventType, EventType) {
+        match self.gateway {
+            None => (EventType::Disconnect, EventType::Connect),
+            Some(_) => (EventType::DetachFromGateway, EventType::AttachToGateway),
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Device states. One is acknowledged once it is in a log of its own, like telemetry; the copy in
+//! the registry is caught up from there.
+
+use std::sync::Arc;
+
+use weirgate_registry::Version;
+use weirgate_topics::{
+    Attribute, Consumer, Delivery, Subscription, SubscriptionSettings, Terms, Topic, TopicSettings, Topics,
+};
+
+use crate::{Gateway, Refusal};
+
+/// No name that the API takes can clash with this.
+const NAME: &str = "states";
+pub(crate) const STATES_KEPT: u64 = 10;
+
+pub(crate) struct StateLog {
+    pub(crate) topic: Arc<Topic>,
+    /// Held while copying, so that whoever gets it next finds everything before in the registry.
+    copier: tokio::sync::Mutex<Arc<Subscription>>,
+}
+
+impl StateLog {
+    pub(crate) async fn open(topics: &Topics) -> Result<Self, Refusal> {
+        let topic = match topics.topic(NAME) {
+            Some(topic) => topic,
+            None => {
+                topics
+                    .create_topic(TopicSettings { name: NAME.into(), internal: true, ..Default::default() })
+                    .await?
+            }
+        };
+        let subscription = match topics.subscription(NAME) {
+            Some(subscription) => subscription,
+            None => {
+                topics
+                    .create_subscription(
+                        &topic,
+                        SubscriptionSettings { name: NAME.into(), ..Default::default() },
+                    )
+                    .await?
+            }
+        };
+        Ok(Self { topic, copier: subscription.into() })
+    }
+}
+
+impl Gateway {
+    /// Returns once the registry has every state that was acknowledged before the call.
+    pub(crate) async fn copy_states(&self) -> Result<(), Refusal> {
+        let subscription = self.states.copier.lock().await;
+        let mut left = subscription.backlog().messages;
+        let consumer = Consumer::new(
+            subscription.clone(),
+            Terms { max_messages: 4096, max_bytes: usize::MAX, lease: None },
+        );
+        while left > 0 {
+            let deliveries = consumer.take().await?;
+            if deliveries.is_empty() {
+                break;
+            }
+            let as_state = |Delivery { message, .. }: &Delivery| {
+                let state =
+                    Version { number: message.number, time: message.time, data: message.payload.clone() };
+                Some((message.attribute(Attribute::DeviceNumId)?.parse().ok()?, state))
+            };
+            self.store
+                .add_states(&deliveries.iter().filter_map(as_state).collect::<Vec<_>>(), STATES_KEPT)
+                .await?;
+            subscription.acknowledge(&deliveries.iter().map(|delivery| delivery.ack_id).collect::<Vec<_>>());
+            left = left.saturating_sub(deliveries.len() as u64);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,268 @@
+//! Everything that is done behind the way of a message.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+use weirgate_quota::{Instant, LimitId, Subject};
+use weirgate_registry::{LongUsage, UnixMicros};
+
+use crate::device::LiveDevice;
+use crate::project::as_limit;
+use crate::usage::{UNBOUNDED_KINDS, key};
+use crate::{Gateway, Refusal, pulse};
+
+/// How long a device's `last…Time` fields and usage may wait before they are written.
+pub(crate) const WRITE_BEHIND: Duration = Duration::from_secs(60);
+/// One sweep writes at most this many devices, so a larger fleet's writes wait longer, not pile up.
+const DEVICES_PER_SWEEP: usize = 5_000;
+/// A reader waits for this many tallies to be written. With more, it sees them a minute late.
+const TALLIES_PER_READ: usize = 500;
+const DAY: UnixMicros = 86_400_000_000;
+const ACTIVITY_KEPT: UnixMicros = 30 * DAY;
+const USAGE_NAMES_KEPT: u64 = 100_000;
+
+#[derive(Default)]
+pub(crate) struct Progress {
+    long_usage_written: Instant,
+    names_written: Instant,
+}
+
+impl Gateway {
+    /// Runs until `stop`. Each job has its own pace, so that a slow one delays no other.
+    pub async fn keep_up(&self, stop: &CancellationToken) {
+        let seconds = Duration::from_secs;
+
+        tokio::join!(
+            self.repeat(pulse::BEAT, stop, || async { self.pulse.beat(self.clock.now().instant) }),
+            self.repeat(seconds(1), stop, || self.tidy_topics()),
+            self.repeat(seconds(1), stop, || self.copy_states()),
+            self.repeat(seconds(1), stop, || async {
+                self.topics.save_subscriptions().await.map_err(Refusal::from)
+            }),
+            self.repeat(seconds(1), stop, || self.write_activity()),
+            self.repeat(seconds(2), stop, || self.write_long_usage()),
+            self.repeat(seconds(5), stop, || self.sweep()),
+            self.repeat(seconds(60), stop, || self.forget_the_old()),
+        );
+    }
+
+    /// Writes all that is still in memory and closes the files. Call it after the doors have closed.
+    pub async fn close(&self) -> Result<(), Refusal> {
+        let topics = self.topics.close().await;
+        let outcomes = [
+            topics.map_err(Refusal::from),
+            self.copy_states().await,
+            self.write_long_usage().await,
+            self.write_behind(self.directory.loaded_devices(), None, true).await,
+            self.write_activity().await,
+            self.topics.save_subscriptions().await.map_err(Refusal::from),
+        ];
+        self.store.close().await;
+        outcomes.into_iter().collect()
+    }
+
+    async fn repeat<Job: Future>(&self, every: Duration, stop: &CancellationToken, job: impl Fn() -> Job) {
+        loop {
+            // A failure was logged where it happened, and the next round tries again.
+            let _ = job().await;
+            if stop
+                .run_until_cancelled(self.clock.sleep_until(self.clock.now().instant + every))
+                .await
+                .is_none()
+            {
+                return;
+            }
+        }
+    }
+
+    /// Applies retention, and finds out whether devices must be held back for lack of room.
+    pub async fn tidy_topics(&self) -> Result<(), Refusal> {
+        let projects = self.directory.projects();
+        let prefix = |id: &str| format!("projects/{id}/");
+        let caps = projects
+            .iter()
+            .filter_map(|it| Some((prefix(&it.id), it.policy.load().settings.stored_bytes_limit?)));
+        let upkeep = self.topics.tidy(self.options.retention, caps.collect(), self.clock.now().unix).await?;
+        for project in &projects {
+            let is_over = upkeep.over_cap.contains(&prefix(&project.id));
+            if !project.is_over_storage_cap.swap(is_over, Relaxed) && is_over {
+                tracing::warn!(
+                    project = project.id,
+                    "the project has reached its cap on stored bytes; its devices wait"
+                );
+            }
+        }
+        self.counters.expired_messages.fetch_add(upkeep.expired, Relaxed);
+        self.counters.disk_is_full.store(upkeep.disk_is_full, Relaxed);
+        let before = self.disk.swap(Arc::new(upkeep.clone()));
+        let (largest_backlog, backlog_bytes) = upkeep.largest_backlog.unwrap_or_default();
+        let free_bytes = upkeep.space.free;
+        match (upkeep.disk_is_full, upkeep.disk_is_low) {
+            same if same == (before.disk_is_full, before.disk_is_low) => {}
+            (true, _) => tracing::error!(
+                free_bytes,
+                largest_backlog,
+                backlog_bytes,
+                "the disk is full; devices are not acknowledged"
+            ),
+            (_, true) => {
+                tracing::warn!(free_bytes, largest_backlog, backlog_bytes, "the disk is running short")
+            }
+            _ => tracing::info!(free_bytes, "the disk has room again"),
+        }
+        Ok(())
+    }
+
+    /// Writes what is due, and frees the devices and usage that nothing needs any more.
+    pub async fn sweep(&self) -> Result<(), Refusal> {
+        let (now, mut due) = (self.clock.now().instant, Vec::new());
+        self.directory.devices.retain(|_, device| {
+            let mut state = device.state.lock();
+            let has_usage = state.ledger.prune(now) || state.last_counted.is_active(now);
+            due.extend(state.write_at.filter(|&at| at <= now).map(|at| (at, device.clone())));
+            // Under the map's lock nobody can take a new reference, so a count of one is final.
+            let stays = has_usage || state.write_at.is_some() || Arc::strong_count(device) > 1;
+            if !stays {
+                self.directory.device_names.remove(&device.num_id);
+            }
+            stays
+        });
+        for project in self.directory.projects() {
+            project.state.lock().ledger.prune(now);
+        }
+        due.sort_unstable_by_key(|(at, _)| *at);
+        let with_names = now >= self.writing_behind.lock().await.names_written + WRITE_BEHIND;
+        self.write_behind(
+            due.into_iter().take(DEVICES_PER_SWEEP).map(|(_, device)| device).collect(),
+            None,
+            with_names,
+        )
+        .await
+    }
+
+    /// Brings a project's stored usage up to date, as far as that is quick, and `device`'s in any case.
+    pub(crate) async fn catch_up_usage(
+        &self,
+        project: &str,
+        device: Option<Arc<LiveDevice>>,
+    ) -> Result<(), Refusal> {
+        let mut devices = Vec::from_iter(device);
+        if devices.is_empty() && self.directory.devices.len() <= TALLIES_PER_READ {
+            devices = self.directory.loaded_devices();
+        }
+        let names = self.directory.project(project).map_or(0, |project| project.state.lock().tallies.names());
+        self.write_behind(devices, Some(project), names <= TALLIES_PER_READ).await
+    }
+
+    /// Writes the status and usage of `devices`, and the usage of one project or of all.
+    async fn write_behind(
+        &self,
+        devices: Vec<Arc<LiveDevice>>,
+        only: Option<&str>,
+        with_names: bool,
+    ) -> Result<(), Refusal> {
+        let (mut progress, now) = (self.writing_behind.lock().await, self.clock.now());
+        let (mut statuses, mut usage) = (Vec::new(), Vec::new());
+        for device in &devices {
+            let mut state = device.state.lock();
+            if state.write_at.take().is_some() {
+                statuses.push((device.num_id, state.status.clone()));
+                let periods = state.tally.take();
+                usage.extend(
+                    (!periods.is_empty())
+                        .then(|| (key(&device.registry.project.id, "device", &device.name), periods)),
+                );
+            }
+        }
+        for project in
+            self.directory.projects().iter().filter(|project| only.is_none_or(|id| id == project.id))
+        {
+            usage.append(&mut project.state.lock().tallies.take(&project.id, with_names));
+        }
+        if with_names && only.is_none() {
+            progress.names_written = now.instant;
+        }
+        for chunk in statuses.chunks(1_000) {
+            if let Err(error) = self.store.put_statuses(chunk).await {
+                devices.iter().for_each(|device| _ = device.state.lock().touch(now));
+                return Err(error.into());
+            }
+        }
+        self.merge_usage(usage).await
+    }
+
+    /// Saves what hour and day limits have counted since the last call.
+    pub async fn write_long_usage(&self) -> Result<(), Refusal> {
+        let (mut progress, now) = (self.writing_behind.lock().await, self.clock.now());
+        let mut rows = Vec::new();
+        for project in self
+            .directory
+            .projects()
+            .iter()
+            .filter(|project| !project.policy.load().settings.limits.is_empty())
+        {
+            // A request reads the clock a moment before it is charged.
+            let since = progress.long_usage_written - Duration::from_secs(1);
+            project.state.lock().ledger.long_usage(since, |subject, id, amounts| {
+                let LimitId::Custom(limit_number) = id else { return };
+                let (kind, name) = match &subject {
+                    Subject::Tenant => ("tenant", ""),
+                    Subject::Agent(name) => ("agent", &**name),
+                    Subject::UnnamedUserOf(name) => ("unnamed_user", &**name),
+                    Subject::User(name) => ("user", &**name),
+                    Subject::UserOfAgent(name) => ("user_of_agent", &**name),
+                };
+                let amounts = amounts.into_iter().map(|(time, amount)| (now.unix_of(time), amount)).collect();
+                rows.push(LongUsage { key: key(&project.id, kind, name), limit_number, amounts });
+            });
+        }
+        if !rows.is_empty() {
+            self.store.put_long_usage(&rows, now.unix).await?;
+        }
+        progress.long_usage_written = now.instant;
+        Ok(())
+    }
+
+    pub(crate) async fn restore_long_usage(&self) -> Result<(), Refusal> {
+        let now = self.clock.now();
+        for LongUsage { key, limit_number, amounts } in self.store.long_usage().await? {
+            let Some(project) = self.directory.project(&key.project) else { continue };
+            let policy = project.policy.load();
+            let Some(limit) = policy.settings.limits.iter().find(|limit| limit.number == limit_number) else {
+                continue;
+            };
+            let subject = match key.kind.as_str() {
+                "agent" => Subject::Agent(key.name.into()),
+                "unnamed_user" => Subject::UnnamedUserOf(key.name.into()),
+                "user" => Subject::User(key.name.into()),
+                "user_of_agent" => Subject::UserOfAgent(key.name.into()),
+                _ => Subject::Tenant,
+            };
+            let history: Vec<_> = amounts
+                .into_iter()
+                .map(|(time, amount)| (now.instant_of(time.min(now.unix)), amount))
+                .collect();
+            project.state.lock().ledger.restore(subject, &as_limit(limit), &history);
+        }
+        Ok(())
+    }
+
+    async fn forget_the_old(&self) -> Result<(), Refusal> {
+        let now = self.clock.now().unix;
+        self.topics.drop_idle_indexes();
+        self.store.delete_activity_before(now - ACTIVITY_KEPT).await?;
+        self.store.delete_long_usage_before(now - DAY).await?;
+        for project in
+            self.directory.projects().iter().filter(|project| project.state.lock().tallies.names() > 0)
+        {
+            for kind in UNBOUNDED_KINDS {
+                self.store.keep_heaviest_usage(&project.id, kind, USAGE_NAMES_KEPT).await?;
+            }
+        }
+        let stale = self.store.stale_usage(now, DEVICES_PER_SWEEP as u64).await?;
+        let _merging = self.writing_behind.lock().await;
+        self.merge_usage(stale.into_iter().map(|key| (key, Vec::new())).collect()).await
+    }
+}

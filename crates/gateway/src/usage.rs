@@ -1,0 +1,330 @@
+//! What each agent, user and tenant used in the last 24 hours.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+use weirgate_registry::{Ranking, UnixMicros, UsageKey, UsageRow};
+
+use crate::{Caller, DeviceName, Gateway, Now, Permission, Refusal};
+
+const PERIOD_SECONDS: i64 = 900;
+const PERIODS: i64 = 96;
+/// Between two writes, names past this many in one project are counted for the tenant only.
+const MAX_NAMES: usize = 20_000;
+/// The kinds whose names are made up by callers.
+pub(crate) const UNBOUNDED_KINDS: [&str; 3] = ["agent", "user", "user_of_agent"];
+
+/// Whose usage.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum UsageSubject {
+    Tenant,
+    /// A device's name, or an agent of `:checkLimits`.
+    Agent(String),
+    /// Across the project.
+    User(String),
+    UserOfAgent {
+        agent: String,
+        user: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Usage {
+    pub subject: UsageSubject,
+    /// Requests, bytes and tokens admitted, and requests refused.
+    pub totals: [u64; 4],
+    /// Those with any usage, oldest first.
+    pub periods: Vec<Period>,
+}
+
+/// A quarter of an hour. The arrays are indexed by [`Dimension`](weirgate_quota::Dimension).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "StoredPeriod", into = "StoredPeriod")]
+pub struct Period {
+    /// Unix seconds.
+    pub start: i64,
+    /// The fourth is the number of refusals.
+    pub totals: [u64; 4],
+    /// The most in any one second, and minute, of the clock.
+    pub peak_second: [u64; 3],
+    pub peak_minute: [u64; 3],
+}
+
+type StoredPeriod = (i64, [u64; 4], [u64; 3], [u64; 3]);
+
+impl From<StoredPeriod> for Period {
+    fn from((start, totals, peak_second, peak_minute): StoredPeriod) -> Self {
+        Self { start, totals, peak_second, peak_minute }
+    }
+}
+
+impl From<Period> for StoredPeriod {
+    fn from(period: Period) -> Self {
+        (period.start, period.totals, period.peak_second, period.peak_minute)
+    }
+}
+
+impl Period {
+    pub const SECONDS: i64 = PERIOD_SECONDS;
+
+    fn absorb(&mut self, other: &Self) {
+        self.totals = std::array::from_fn(|index| self.totals[index].saturating_add(other.totals[index]));
+        self.peak_second = std::array::from_fn(|index| self.peak_second[index].max(other.peak_second[index]));
+        self.peak_minute = std::array::from_fn(|index| self.peak_minute[index].max(other.peak_minute[index]));
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Amounts([u64; 4]);
+
+impl Amounts {
+    pub(crate) const DENIED: Self = Self([0, 0, 0, 1]);
+
+    pub(crate) fn admitted(bytes: u64, tokens: u64) -> Self {
+        Self([1, bytes, tokens, 0])
+    }
+}
+
+/// One subject's usage since it was last written.
+#[derive(Default)]
+pub(crate) struct Tally {
+    periods: Vec<Period>,
+    second: i64,
+    in_second: [u64; 3],
+    in_minute: [u64; 3],
+}
+
+impl Tally {
+    pub(crate) fn add(&mut self, Amounts(totals): Amounts, now: Now) {
+        let second = now.unix_seconds();
+        let earlier = std::mem::replace(&mut self.second, second);
+        for (sums, is_new) in
+            [(&mut self.in_second, second != earlier), (&mut self.in_minute, second / 60 != earlier / 60)]
+        {
+            *sums = std::array::from_fn(|index| {
+                totals[index].saturating_add(if is_new { 0 } else { sums[index] })
+            });
+        }
+        let period = Period {
+            start: second - second % PERIOD_SECONDS,
+            totals,
+            peak_second: self.in_second,
+            peak_minute: self.in_minute,
+        };
+        match self.periods.last_mut() {
+            Some(last) if last.start == period.start => last.absorb(&period),
+            _ => {
+                self.periods.reserve_exact(1);
+                self.periods.push(period);
+            }
+        }
+    }
+
+    pub(crate) fn take(&mut self) -> Vec<Period> {
+        std::mem::take(&mut self.periods)
+    }
+}
+
+/// The tallies that are not kept with a device.
+#[derive(Default)]
+pub(crate) struct ProjectTallies {
+    tenant: Tally,
+    /// In the order of `UNBOUNDED_KINDS`.
+    named: [HashMap<Box<str>, Tally>; 3],
+    key: String,
+}
+
+impl ProjectTallies {
+    /// Counts for the tenant and the user.
+    pub(crate) fn add(&mut self, agent: &str, user: Option<&str>, amounts: Amounts, now: Now) {
+        self.tenant.add(amounts, now);
+        if let Some(user) = user {
+            self.key.clear();
+            self.key.extend([agent, "\n", user]);
+            add_named(&mut self.named[1], user, amounts, now);
+            add_named(&mut self.named[2], &self.key, amounts, now);
+        }
+    }
+
+    /// Counts for an agent that is no device.
+    pub(crate) fn add_agent(&mut self, agent: &str, amounts: Amounts, now: Now) {
+        add_named(&mut self.named[0], agent, amounts, now);
+    }
+
+    pub(crate) fn names(&self) -> usize {
+        self.named.iter().map(HashMap::len).sum()
+    }
+
+    pub(crate) fn take(&mut self, project: &str, with_names: bool) -> Vec<(UsageKey, Vec<Period>)> {
+        let mut taken = vec![(key(project, "tenant", ""), self.tenant.take())];
+        for (kind, tallies) in UNBOUNDED_KINDS.into_iter().zip(&mut self.named).filter(|_| with_names) {
+            // One that is still active stays, so that its peaks are not cut in two.
+            tallies.retain(|_, tally| !tally.periods.is_empty());
+            taken.extend(tallies.iter_mut().map(|(name, tally)| (key(project, kind, name), tally.take())));
+        }
+        taken.retain(|(_, periods)| !periods.is_empty());
+        taken
+    }
+}
+
+fn add_named(tallies: &mut HashMap<Box<str>, Tally>, name: &str, amounts: Amounts, now: Now) {
+    if let Some(tally) = tallies.get_mut(name) {
+        tally.add(amounts, now);
+    } else if tallies.len() < MAX_NAMES {
+        tallies.entry(name.into()).or_default().add(amounts, now);
+    }
+}
+
+pub(crate) fn key(project: &str, kind: &str, name: &str) -> UsageKey {
+    UsageKey { project: project.to_owned(), kind: kind.to_owned(), name: name.to_owned() }
+}
+
+impl Gateway {
+    pub async fn usage(
+        &self,
+        caller: &Caller,
+        project: &str,
+        subject: UsageSubject,
+    ) -> Result<Usage, Refusal> {
+        self.allow(caller, Permission::ViewQuotas, project, None)?;
+        let (key, device) = match &subject {
+            UsageSubject::Tenant => (key(project, "tenant", ""), None),
+            UsageSubject::User(user) => (key(project, "user", user), None),
+            UsageSubject::Agent(agent) => match self.resolve_agent(project, agent).await? {
+                (name, None) => (key(project, "agent", &name), None),
+                (name, device) => (key(project, "device", &name), device),
+            },
+            UsageSubject::UserOfAgent { agent, user } => (
+                key(
+                    project,
+                    "user_of_agent",
+                    &format!("{}\n{user}", self.resolve_agent(project, agent).await?.0),
+                ),
+                None,
+            ),
+        };
+        self.catch_up_usage(project, device).await?;
+        let row = self.store.usage(&[key]).await?.pop();
+        Ok(self.read_usage(subject, row.as_ref()))
+    }
+
+    /// The heaviest agents of a project.
+    pub async fn top_agents(
+        &self,
+        caller: &Caller,
+        project: &str,
+        by: Ranking,
+        count: u64,
+    ) -> Result<Vec<Usage>, Refusal> {
+        let kinds = [key(project, "device", ""), key(project, "agent", "")];
+        self.top(caller, &kinds, by, count, |name| UsageSubject::Agent(name.to_owned())).await
+    }
+
+    /// The heaviest users of a project, or of one of its agents.
+    pub async fn top_users(
+        &self,
+        caller: &Caller,
+        project: &str,
+        agent: Option<&str>,
+        by: Ranking,
+        count: u64,
+    ) -> Result<Vec<Usage>, Refusal> {
+        let Some(agent) = agent else {
+            return self
+                .top(caller, &[key(project, "user", "")], by, count, |name| {
+                    UsageSubject::User(name.to_owned())
+                })
+                .await;
+        };
+        self.allow(caller, Permission::ViewQuotas, project, None)?;
+        let agent = self.resolve_agent(project, agent).await?.0;
+        let subject = |name: &str| UsageSubject::UserOfAgent {
+            agent: agent.clone(),
+            user: name[agent.len() + 1..].to_owned(),
+        };
+        self.top(caller, &[key(project, "user_of_agent", &format!("{agent}\n"))], by, count, subject).await
+    }
+
+    async fn top(
+        &self,
+        caller: &Caller,
+        among: &[UsageKey],
+        by: Ranking,
+        count: u64,
+        subject: impl Fn(&str) -> UsageSubject,
+    ) -> Result<Vec<Usage>, Refusal> {
+        let (project, count) = (&among[0].project, count.min(100));
+        self.allow(caller, Permission::ViewQuotas, project, None)?;
+        self.catch_up_usage(project, None).await?;
+        let mut top = Vec::new();
+        for key in among {
+            let rows = self.store.top_usage(key, by, count).await?;
+            top.extend(rows.iter().map(|row| self.read_usage(subject(&row.key.name), Some(row))));
+        }
+        top.retain(|usage| !usage.periods.is_empty());
+        top.sort_by_key(|usage| std::cmp::Reverse(usage.totals[by as usize]));
+        top.truncate(count as usize);
+        Ok(top)
+    }
+
+    /// The one spelling of an agent's name that limits and usage go by, and its device if it is one.
+    pub(crate) async fn resolve_agent(
+        &self,
+        project: &str,
+        agent: &str,
+    ) -> Result<(String, Option<std::sync::Arc<crate::device::LiveDevice>>), Refusal> {
+        crate::names::check_label("agent", agent)?;
+        let device = match DeviceName::parse(agent).filter(|name| name.project == project) {
+            Some(name) => self.find_device(name).await?,
+            None => None,
+        };
+        Ok((device.as_ref().map_or(agent, |device| &device.name).to_owned(), device))
+    }
+
+    fn read_usage(&self, subject: UsageSubject, row: Option<&UsageRow>) -> Usage {
+        let periods = merged(row, Vec::new(), self.clock.now());
+        Usage { subject, totals: totals(&periods), periods }
+    }
+
+    /// Adds `fresh` to what is stored. The caller holds `writing_behind`.
+    pub(crate) async fn merge_usage(&self, fresh: Vec<(UsageKey, Vec<Period>)>) -> Result<(), Refusal> {
+        let now = self.clock.now();
+        for chunk in fresh.chunks(1_000) {
+            let stored =
+                self.store.usage(&chunk.iter().map(|(key, _)| key.clone()).collect::<Vec<_>>()).await?;
+            let stored: HashMap<_, _> = stored.iter().map(|row| (&row.key, row)).collect();
+            let as_row = |(key, periods): &(UsageKey, Vec<Period>)| {
+                let periods = merged(stored.get(key).copied(), periods.clone(), now);
+                let stale_at: UnixMicros =
+                    periods.first().map_or(0, |first| first.start + PERIODS * PERIOD_SECONDS) * 1_000_000;
+                let text = serde_json::to_string(&periods).unwrap_or_default();
+                UsageRow { key: key.clone(), totals: totals(&periods), stale_at, periods: text }
+            };
+            self.store.put_usage(&chunk.iter().map(as_row).collect::<Vec<_>>()).await?;
+        }
+        Ok(())
+    }
+}
+
+/// The stored and the fresh periods that lie within the last day.
+fn merged(stored: Option<&UsageRow>, fresh: Vec<Period>, now: Now) -> Vec<Period> {
+    let stored: Vec<Period> =
+        stored.and_then(|row| serde_json::from_str(&row.periods).ok()).unwrap_or_default();
+    let mut by_start = BTreeMap::new();
+    for period in stored.into_iter().chain(fresh) {
+        if now.unix_seconds() < period.start + PERIODS * PERIOD_SECONDS {
+            by_start
+                .entry(period.start)
+                .or_insert(Period { start: period.start, ..Period::default() })
+                .absorb(&period);
+        }
+    }
+    by_start.into_values().collect()
+}
+
+fn totals(periods: &[Period]) -> [u64; 4] {
+    let mut sum = Period::default();
+    periods.iter().for_each(|period| sum.absorb(period));
+    sum.totals
+}

@@ -1,0 +1,114 @@
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use crate::{Excuse, Instant, Limit, Window};
+
+/// A request is always forgotten this much early, so that delay on the way cannot make a client
+/// that keeps to the limit look as if it did not.
+const JITTER: Duration = Duration::from_millis(50);
+
+/// One subject's usage under one limit.
+///
+/// Requests that come within `slack - JITTER` of a slot's first share that slot, and the slot is
+/// forgotten `window - JITTER` after it began. So each request is remembered for more than
+/// `window - slack` and at most `window - JITTER`, in at most 53 slots.
+#[derive(Debug)]
+pub(crate) struct Meter {
+    slots: VecDeque<Slot>,
+    used: u64,
+    window: Window,
+    last_charged: Instant,
+    /// What was admitted since the start of the sender's present excuse.
+    excused_since: Instant,
+    excused_amount: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Slot {
+    began: Instant,
+    amount: u64,
+}
+
+impl Meter {
+    pub(crate) fn new(window: Window) -> Self {
+        Self {
+            slots: VecDeque::new(),
+            used: 0,
+            window,
+            last_charged: Instant::default(),
+            excused_since: Instant::NEVER,
+            excused_amount: 0,
+        }
+    }
+
+    pub(crate) fn set_window(&mut self, window: Window) {
+        self.window = window;
+    }
+
+    pub(crate) fn window(&self) -> Window {
+        self.window
+    }
+
+    pub(crate) fn last_charged(&self) -> Instant {
+        self.last_charged
+    }
+
+    pub(crate) fn used(&mut self, now: Instant) -> u64 {
+        while let Some(&slot) = self.slots.front().filter(|slot| self.expiry(slot) <= now) {
+            self.used = self.used.saturating_sub(slot.amount);
+            self.slots.pop_front();
+        }
+        self.used
+    }
+
+    /// `Err` holds the wait until `cost` fits, or `None` if it never will.
+    pub(crate) fn fits(&mut self, amount: u64, cost: u64, now: Instant) -> Result<(), Option<Duration>> {
+        let room = amount.checked_sub(cost).ok_or(None)?;
+        let mut used = self.used(now);
+        if used <= room {
+            return Ok(());
+        }
+        let freeing = self.slots.iter().find(|slot| {
+            used = used.saturating_sub(slot.amount);
+            used <= room
+        });
+        Err(freeing.map(|slot| self.expiry(slot).since(now)))
+    }
+
+    /// Whether a sender that keeps to `limit` could have sent this much since we fell behind.
+    pub(crate) fn excuses(&self, limit: &Limit, cost: u64, excuse: &Excuse) -> bool {
+        let admitted = if self.excused_since == excuse.since { self.excused_amount } else { 0 };
+        let window = limit.window.length().as_nanos();
+        let span = window + (excuse.arrived.since(excuse.since) + JITTER).as_nanos();
+        u128::from(admitted.saturating_add(cost)) <= u128::from(limit.amount).saturating_mul(span) / window
+    }
+
+    pub(crate) fn charge(&mut self, cost: u64, excuse: Option<&Excuse>, now: Instant) {
+        if let Some(excuse) = excuse {
+            if self.excused_since != excuse.since {
+                (self.excused_since, self.excused_amount) = (excuse.since, 0);
+            }
+            self.excused_amount = self.excused_amount.saturating_add(cost);
+        }
+        if cost == 0 {
+            return;
+        }
+        self.last_charged = now;
+        self.used = self.used.saturating_add(cost);
+        match self.slots.back_mut() {
+            Some(slot) if now < slot.began + (self.window.slack() - JITTER) => {
+                slot.amount = slot.amount.saturating_add(cost);
+            }
+            _ => self.slots.push_back(Slot { began: now, amount: cost }),
+        }
+    }
+
+    /// When each remembered amount was admitted, oldest first.
+    pub(crate) fn history(&self) -> impl Iterator<Item = (Instant, u64)> {
+        self.slots.iter().map(|slot| (slot.began, slot.amount))
+    }
+
+    fn expiry(&self, slot: &Slot) -> Instant {
+        slot.began + (self.window.length() - JITTER)
+    }
+}

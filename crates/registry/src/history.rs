@@ -1,0 +1,61 @@
+//! The latest configs and states of each device.
+
+use sqlx::Row as _;
+use sqlx::any::AnyRow;
+
+use crate::sql::{Parameter, Statement, for_rows, keep_newest};
+use crate::{Error, Store, Version};
+
+impl Version {
+    pub(crate) fn row(&self, device: u64) -> [Parameter; 4] {
+        [device.into(), self.number.into(), self.time.into(), (&self.data).into()]
+    }
+}
+
+pub(crate) fn read_version(row: &AnyRow, column: usize) -> Result<Option<Version>, Error> {
+    let Some(number) = row.try_get::<Option<i64>, _>(column)? else { return Ok(None) };
+    let data: Vec<u8> = row.try_get(column + 2)?;
+    Ok(Some(Version { number: number as u64, time: row.try_get(column + 1)?, data: data.into() }))
+}
+
+impl Store {
+    /// Newest first.
+    pub async fn configs(&self, device: u64, count: u64) -> Result<Vec<Version>, Error> {
+        self.versions("configs", device, count).await
+    }
+
+    /// Newest first.
+    pub async fn states(&self, device: u64, count: u64) -> Result<Vec<Version>, Error> {
+        self.versions("states", device, count).await
+    }
+
+    pub async fn add_config(&self, device: u64, config: &Version, keep: u64) -> Result<(), Error> {
+        self.add_versions("configs", &[(device, config.clone())], keep).await
+    }
+
+    /// Skips the states that are stored already, and those of devices deleted since.
+    pub async fn add_states(&self, states: &[(u64, Version)], keep: u64) -> Result<(), Error> {
+        self.add_versions("states", states, keep).await
+    }
+
+    async fn versions(&self, table: &str, device: u64, count: u64) -> Result<Vec<Version>, Error> {
+        let text =
+            format!("SELECT number, time, data FROM {table} WHERE device = $1 ORDER BY number DESC LIMIT $2");
+        let versions =
+            Statement::new(text).with(device).with(count).map(&self.readers, |row| read_version(row, 0));
+        Ok(versions.await?.into_iter().flatten().collect())
+    }
+
+    async fn add_versions(&self, table: &str, versions: &[(u64, Version)], keep: u64) -> Result<(), Error> {
+        let text = format!(
+            "INSERT INTO {table} SELECT given.* FROM ({{rows}}) AS given
+             WHERE EXISTS (SELECT 1 FROM devices WHERE num_id = given.column1) ON CONFLICT DO NOTHING"
+        );
+        let rows: Vec<_> = versions.iter().map(|(device, version)| version.row(*device)).collect();
+        let mut transaction = self.begin().await?;
+        for_rows(&mut transaction, &text, &rows).await?;
+        let devices = versions.iter().map(|(device, _)| *device as i64).collect();
+        keep_newest(&mut transaction, (table, "device"), devices, keep).await?;
+        Ok(transaction.commit().await?)
+    }
+}

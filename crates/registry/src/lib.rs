@@ -1,0 +1,81 @@
+//! Projects, registries, devices, tokens and history, in SQL.
+//!
+//! This crate stores and fetches; the rules about what may be stored are the gateway's. Queries keep
+//! to what SQLite and PostgreSQL share: BIGINT, TEXT and binary columns, and `$1` parameters. What
+//! is never searched by is kept as JSON.
+
+mod activity;
+mod devices;
+mod history;
+mod model;
+mod projects;
+mod registries;
+mod schema;
+mod sql;
+mod usage;
+
+use std::path::Path;
+
+use sqlx::AnyPool;
+use sqlx::any::AnyPoolOptions;
+
+pub use activity::{ActivityQuery, ActivityRow};
+pub use devices::{Detail, DeviceFilter, Page};
+pub use model::*;
+pub use usage::{LongUsage, Ranking, UsageKey, UsageRow};
+
+/// Microseconds since 1970.
+pub type UnixMicros = i64;
+
+/// The database. A write has been synced by the time it returns.
+#[derive(Clone)]
+pub struct Store {
+    readers: AnyPool,
+    /// One connection, so that writers queue here and not on SQLite's lock.
+    writer: AnyPool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the registry has format version {0}, which needs a newer Weirgate")]
+    NewerFormat(i64),
+    #[error("a row of the registry is damaged: {0}")]
+    Damaged(#[from] serde_json::Error),
+    #[error(transparent)]
+    Sql(#[from] sqlx::Error),
+}
+
+impl Store {
+    /// Opens the SQLite file, creating or migrating it as needed.
+    pub async fn open_sqlite(path: &Path) -> Result<Self, Error> {
+        sqlx::any::install_default_drivers();
+        let escaped: String =
+            path.as_os_str().as_encoded_bytes().iter().map(|byte| format!("%{byte:02x}")).collect();
+        let url = format!("sqlite:{escaped}?mode=rwc");
+        let pool = |size| {
+            let options = AnyPoolOptions::new().max_connections(size).test_before_acquire(false);
+            options.idle_timeout(None).max_lifetime(None).after_connect(|connection, _| {
+                let pragmas = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; \
+                               PRAGMA journal_size_limit = 16777216";
+                Box::pin(async move { sqlx::Executor::execute(connection, pragmas).await.map(drop) })
+            })
+        };
+        let store = Self { writer: pool(1).connect(&url).await?, readers: pool(3).connect_lazy(&url)? };
+        store.migrate(path).await?;
+        Ok(store)
+    }
+
+    /// Writes a consistent copy of the whole database to a new file, while it is in use.
+    pub async fn copy_to(&self, path: &Path) -> Result<(), Error> {
+        sql::Statement::new("VACUUM INTO $1").with(path.to_string_lossy().as_ref()).run(&self.readers).await
+    }
+
+    pub async fn close(&self) {
+        self.readers.close().await;
+        self.writer.close().await;
+    }
+
+    async fn begin(&self) -> Result<sql::Transaction, Error> {
+        Ok(self.writer.begin_with("BEGIN IMMEDIATE").await?)
+    }
+}
