@@ -1,0 +1,171 @@
+use std::path::{Path, PathBuf};
+use std::process::{ExitStatus, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt as _, BufReader};
+use tokio::process::{Child, Command};
+use weirgate_client::{Admin, Connector};
+
+use super::*;
+
+/// The binary, run in `folder`, with none of the caller's settings.
+pub(crate) fn weirgate(folder: &Path) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_weirgate"));
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("WEIRGATE_")) {
+        command.env_remove(name);
+    }
+    command.current_dir(folder).stdin(Stdio::null()).kill_on_drop(true);
+    command
+}
+
+pub(crate) struct Server {
+    process: Child,
+    /// Its working folder, which holds `data`, `weirgate.toml` and `log`.
+    pub(crate) folder: TempDir,
+    /// As the owner.
+    pub(crate) admin: Admin,
+    pub(crate) token: String,
+    pub(crate) admin_port: u16,
+    pub(crate) mqtt: Connector,
+    pub(crate) http: Connector,
+}
+
+impl Server {
+    pub(crate) async fn start() -> Self {
+        Self::with_config("").await
+    }
+
+    pub(crate) async fn with_config(config: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("weirgate.toml"), config).unwrap();
+        let server = Self::in_folder(folder).await;
+        server
+            .admin
+            .post("projects/farm/locations/local/registries", json!({ "id": "fleet" }))
+            .await
+            .unwrap();
+        server
+    }
+
+    /// Starts on whatever `folder` holds, which includes `weirgate.toml`. It makes no registry.
+    pub(crate) async fn in_folder(folder: TempDir) -> Self {
+        Self::on_ports(folder, [0; 3]).await
+    }
+
+    async fn on_ports(folder: TempDir, ports: [u16; 3]) -> Self {
+        let log = std::fs::File::options().create(true).append(true).open(folder.path().join("log")).unwrap();
+        let mut command = weirgate(folder.path());
+        command
+            .args(["serve", "--config", "weirgate.toml", "--log-level", "debug"])
+            .stdout(Stdio::piped())
+            .stderr(log);
+        for (listener, port) in ["mqtt", "http", "admin"].into_iter().zip(ports) {
+            command.arg(format!("--{listener}-listen=127.0.0.1:{port}"));
+        }
+        let mut process = command.spawn().unwrap();
+        let (mut lines, mut ports) = (BufReader::new(process.stdout.take().unwrap()).lines(), Vec::new());
+        let read = |name: &str| std::fs::read_to_string(folder.path().join(name)).unwrap();
+        while ports.len() < 3 {
+            let line = within(lines.next_line())
+                .await
+                .unwrap()
+                .unwrap_or_else(|| panic!("it did not start: {}", read("log")));
+            ports.extend(
+                line.split_whitespace()
+                    .nth(1)
+                    .and_then(|word| word.strip_prefix("127.0.0.1:")?.parse::<u16>().ok()),
+            );
+        }
+        let (token, ca) = (read("data/admin.token").trim().to_owned(), read("data/certs/ca.pem"));
+        let admin = Admin::new(&format!("http://127.0.0.1:{}", ports[2]), &token, None).unwrap();
+        let [mqtt, http] = [ports[0], ports[1]].map(|port| Connector::new("127.0.0.1", port, &ca).unwrap());
+        Self { process, folder, admin, token, admin_port: ports[2], mqtt, http }
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub(crate) fn log(&self) -> String {
+        std::fs::read_to_string(self.path("log")).unwrap()
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        self.process.id().unwrap()
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_raw(self.pid() as i32).unwrap(), signal).unwrap();
+    }
+
+    pub(crate) async fn stop(&mut self, signal: Signal) -> ExitStatus {
+        self.signal(signal);
+        within(self.process.wait()).await.unwrap()
+    }
+
+    /// Starts a stopped gateway again, on other ports.
+    pub(crate) async fn start_again(self) -> Self {
+        Self::in_folder(self.folder).await
+    }
+
+    /// A device in [`REGISTRY`], with a new ES256 key.
+    pub(crate) async fn device(&self, id: &str) -> Device {
+        self.device_with(id, DeviceKey::new_es256().unwrap(), json!({})).await
+    }
+
+    pub(crate) async fn device_with(&self, id: &str, key: DeviceKey, mut fields: Value) -> Device {
+        (fields["id"], fields["credentials"]) = (json!(id), json!([key.credential()]));
+        let created = self.admin.post(&format!("{REGISTRY}/devices"), fields).await.unwrap();
+        let (name, num_id) =
+            (format!("{REGISTRY}/devices/{id}"), created["numId"].as_str().unwrap().to_owned());
+        Device { name, num_id, key, mqtt_port: self.mqtt.clone(), http_port: self.http.clone() }
+    }
+
+    /// A new token of the project `farm`.
+    pub(crate) async fn token_for(&self, name: &str, role: &str) -> String {
+        let created =
+            self.admin.post("projects/farm/tokens", json!({ "name": name, "role": role })).await.unwrap();
+        created["token"].as_str().unwrap().to_owned()
+    }
+
+    /// Makes sure of the subscription `TOPIC-sub`, and gives its name.
+    pub(crate) async fn subscription(&self, topic: &str) -> String {
+        let name = format!("projects/farm/subscriptions/{topic}-sub");
+        if let Err(error) =
+            self.admin.put(&name, json!({ "topic": format!("projects/farm/topics/{topic}") })).await
+        {
+            assert_eq!(error.status(), "ALREADY_EXISTS", "{error}");
+        }
+        name
+    }
+
+    /// Pulls and acknowledges all that a topic of `farm` holds now.
+    pub(crate) async fn drain(&self, topic: &str) -> Vec<Value> {
+        let (subscription, mut messages) = (self.subscription(topic).await, Vec::new());
+        loop {
+            let request = json!({ "maxMessages": 5000, "returnImmediately": true });
+            let received = list(
+                &self.admin.post(&format!("{subscription}:pull"), request).await.unwrap()["receivedMessages"],
+            );
+            if received.is_empty() {
+                return messages;
+            }
+            let ids: Vec<_> = received.iter().map(|it| &it["ackId"]).collect();
+            self.admin.post(&format!("{subscription}:acknowledge"), json!({ "ackIds": ids })).await.unwrap();
+            messages.extend(received.into_iter().map(|mut it| it["message"].take()));
+        }
+    }
+
+    /// The newest activity entry of `farm` that fits `query` and whose message holds `naming`.
+    pub(crate) async fn entry(&self, query: &str, naming: &str) -> Value {
+        let path = if query == "-" {
+            "projects/-/activity".to_owned()
+        } else {
+            format!("projects/farm/activity?{query}")
+        };
+        let is_it = |entry: &Value| entry["message"].as_str().unwrap().contains(naming);
+        eventually(async || list(&self.admin.get(&path).await.unwrap()["entries"]).into_iter().find(is_it))
+            .await
+    }
+}
