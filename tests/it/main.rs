@@ -2,6 +2,18 @@
 
 mod harness;
 
+mod access;
+mod applications;
 mod bridges;
 mod cli;
 mod console;
+mod delivery;
+mod device_manager;
+mod firmware;
+mod gateways;
+mod lifecycle;
+mod limits;
+mod pubsub;
+mod push;
+mod simulated;
+mod strangers;

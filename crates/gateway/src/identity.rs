@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use weirgate_auth::{PublicKey, Rules, Token, Validity};
-use weirgate_registry::AuthMethod;
+use weirgate_registry::{AuthMethod, UnixMicros};
 
 use crate::activity::EventType;
 use crate::device::{DeviceState, LiveDevice};
@@ -161,6 +161,15 @@ impl LiveDevice {
             None if token.has_der_signature() => Err(Refusal::DerSignature),
             None => Err(Refusal::WrongKey),
         }
+    }
+
+    /// When the token runs out, or the key that signed it.
+    pub(crate) fn expiry_of(&self, proof: &Proof) -> UnixMicros {
+        let of_token =
+            proof.validity.last_second(self.token_rules()).saturating_add(1).saturating_mul(1_000_000);
+        let state = self.state.lock();
+        let copies = state.profile.keys.iter().filter(|(key, _)| *key == proof.key);
+        copies.map(|(_, expires)| expires.unwrap_or(of_token)).max().unwrap_or(of_token).min(of_token)
     }
 
     /// Whether the device may use `bridge` now, on the strength of an earlier proof.

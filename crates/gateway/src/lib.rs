@@ -110,7 +110,9 @@ impl Gateway {
         options: Options,
     ) -> Result<Arc<Self>, Refusal> {
         let (budget, now) = (Budget::new(options.queue_bytes), clock.now());
-        let topics = Topics::open(disk, budget.clone(), now.unix).await?;
+        // Not logged: whoever is starting the gateway reports it.
+        let topics = Topics::open(disk, budget.clone(), now.unix).await;
+        let topics = topics.map_err(|error| Refusal::Internal(error.to_string()))?;
         let gateway = Arc::new(Self {
             states: states::StateLog::open(&topics).await?,
             operators: access::Operators::new(store.tokens().await?),

@@ -59,6 +59,21 @@ fn misshapen(field: &str, name: &str, collections: &[&str]) -> Refusal {
     )
 }
 
+/// The start of some text from outside, as far as it is safe to keep: it ends where what looks
+/// like a JWT or an operator token has shown its first few characters.
+pub(crate) fn excerpt(text: &str, most: usize) -> &str {
+    const SECRET_BYTES: usize = 48;
+    let kept = &text[..text.floor_char_boundary(most)];
+    let is_long_word = |&at: &usize| {
+        let word = text.as_bytes()[at..]
+            .iter()
+            .take_while(|byte| byte.is_ascii_alphanumeric() || b"-_.=".contains(byte));
+        word.take(SECRET_BYTES).count() == SECRET_BYTES
+    };
+    let starts = ["eyJ", "wg_"].into_iter().flat_map(|prefix| kept.match_indices(prefix));
+    starts.map(|(at, _)| at).filter(is_long_word).min().map_or(kept, |at| &kept[..at + 3])
+}
+
 /// The `numId` that `key` spells, if it is one. Ids start with a letter.
 pub(crate) fn as_num_id(key: &str) -> Option<u64> {
     key.starts_with(|first: char| first.is_ascii_digit()).then(|| key.parse().ok())?

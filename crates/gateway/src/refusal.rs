@@ -188,9 +188,10 @@ impl Refusal {
         Self::Invalid { field: field.into(), rule: rule.to_string() }
     }
 
-    /// Text from outside, made fit to stand in a message: in quotes, on one line, and short.
+    /// Text from outside, made fit to stand in a message: in quotes, on one line, short, and
+    /// without any token that was sent in the wrong field.
     pub fn quote(text: &str) -> String {
-        let shown = &text[..text.floor_char_boundary(300)];
+        let shown = crate::names::excerpt(text, 300);
         format!("\"{}{}\"", shown.escape_debug(), if shown.len() < text.len() { "…" } else { "" })
     }
 

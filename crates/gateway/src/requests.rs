@@ -71,6 +71,8 @@ impl Request<'_> {
         let (gateway, mut now) = (self.gateway, self.gateway.clock.now());
         let (arrived, mut was_held) = (now, false);
         let stored = loop {
+            // The body, or our own wait, can have taken long enough for a block to come between.
+            self.actor.check(now)?;
             let wait =
                 match gateway.ingest(&self.actor, upload, None, self.excuse(arrived, was_held, now), now) {
                     Ok(stored) => break stored,

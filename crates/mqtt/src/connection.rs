@@ -198,6 +198,8 @@ impl Connection {
                 Phase::Application(application) => application.poll(&mut self.output, context)?,
                 Phase::ExpectConnect | Phase::Closing { .. } | Phase::Closed => {}
             }
+            // What was read before a pause is part of the backlog that the pause excuses.
+            self.note_pause(now);
             if !self.take_buffered(context, now) {
                 break;
             }

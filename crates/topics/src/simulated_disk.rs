@@ -30,6 +30,7 @@ struct State {
     /// Every change fails once this many more have been made.
     changes_left: Option<u64>,
     syncs_stall: bool,
+    stalled_syncs: usize,
     capacity: Option<u64>,
 }
 
@@ -55,6 +56,11 @@ impl SimulatedDisk {
     pub fn stall_syncs(&self, stall: bool) {
         self.0.state.lock().syncs_stall = stall;
         self.0.resumed.notify_all();
+    }
+
+    /// How many syncs have not returned yet.
+    pub fn stalled_syncs(&self) -> usize {
+        self.0.state.lock().stalled_syncs
     }
 
     /// The size that [`Disk::space`] reports.
@@ -186,7 +192,9 @@ impl DiskFile for Handle {
 
     fn sync(&self) -> io::Result<()> {
         let mut state = self.0.change()?;
+        state.stalled_syncs += 1;
         self.0.0.resumed.wait_while(&mut state, |state| state.syncs_stall);
+        state.stalled_syncs -= 1;
         let file = &mut state.files[self.1];
         file.synced = file.now.clone();
         Ok(())

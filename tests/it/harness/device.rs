@@ -33,6 +33,14 @@ impl Device {
     }
 }
 
+#[track_caller]
+pub(crate) fn expect_message(packet: Option<Packet>) -> Message {
+    match packet {
+        Some(Packet::Publish(message)) => message,
+        other => panic!("expected a message, and got {other:?}"),
+    }
+}
+
 /// Steps that a test expects to work.
 pub(crate) trait ClientExt {
     /// `None` once the gateway has closed the connection.
@@ -40,6 +48,8 @@ pub(crate) trait ClientExt {
     async fn exchange(&mut self, bytes: &[u8]) -> Option<Packet>;
     async fn message(&mut self) -> Message;
     async fn publish_acknowledged(&mut self, topic: &str, payload: &[u8]);
+    /// The code and the reason of the MQTT 5 DISCONNECT that comes next.
+    async fn disconnect(&mut self) -> (u8, String);
     /// The code in the SUBACK.
     async fn subscribe(&mut self, filter: &str, qos: u8) -> u8;
 }
@@ -55,15 +65,19 @@ impl ClientExt for Client {
     }
 
     async fn message(&mut self) -> Message {
-        match self.next().await {
-            Some(Packet::Publish(message)) => message,
-            other => panic!("expected a message, and got {other:?}"),
-        }
+        expect_message(self.next().await)
     }
 
     async fn publish_acknowledged(&mut self, topic: &str, payload: &[u8]) {
         let answer = self.exchange(&self.version.publish(topic, Some(7), payload)).await;
         assert!(matches!(answer, Some(Packet::PubAck { id: 7, code: 0, .. })), "{answer:?}");
+    }
+
+    async fn disconnect(&mut self) -> (u8, String) {
+        match self.next().await {
+            Some(Packet::Disconnect { code, properties }) => (code, properties.reason),
+            other => panic!("expected a DISCONNECT, and got {other:?}"),
+        }
     }
 
     async fn subscribe(&mut self, filter: &str, qos: u8) -> u8 {

@@ -1,5 +1,6 @@
 //! A gateway in a temporary folder, and devices for it.
 
+mod admin;
 mod device;
 mod server;
 
@@ -11,8 +12,9 @@ pub(crate) use serde_json::{Value, json};
 pub(crate) use weirgate_client::mqtt::{self, Client, Login, Packet, Version};
 pub(crate) use weirgate_client::{AdminError, DeviceKey, HttpDevice, Method, unix_now};
 
-pub(crate) use self::device::{ClientExt as _, Device};
-pub(crate) use self::server::{Server, weirgate};
+pub(crate) use self::admin::{AdminExt as _, bind, device_name, gateway_fields};
+pub(crate) use self::device::{ClientExt as _, Device, expect_message};
+pub(crate) use self::server::{RELAXED, Server, weirgate};
 
 /// Every gateway starts with this registry.
 pub(crate) const REGISTRY: &str = "projects/farm/locations/local/registries/fleet";
@@ -38,6 +40,12 @@ pub(crate) async fn eventually<T>(mut ask: impl AsyncFnMut() -> Option<T>) -> T 
 
 pub(crate) fn base64(bytes: impl AsRef<[u8]>) -> String {
     STANDARD.encode(bytes)
+}
+
+pub(crate) fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    std::io::Write::write_all(&mut encoder, bytes).unwrap();
+    encoder.finish().unwrap()
 }
 
 /// The text in a base64 field, which may be left out.

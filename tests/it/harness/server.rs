@@ -9,6 +9,16 @@ use weirgate_client::{Admin, Connector};
 
 use super::*;
 
+/// The start of a `[quotas]` section, which a test may add to.
+pub(crate) const RELAXED: &str = "[quotas]
+mqtt_connects_per_device = 1000
+state_updates_per_device = 1000
+config_updates_per_device = 1000
+updates_per_device = 1000
+updates_per_registry = 1000
+command_subscribes_per_connection = 1000
+";
+
 /// The binary, run in `folder`, with none of the caller's settings.
 pub(crate) fn weirgate(folder: &Path) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_weirgate"));
@@ -34,6 +44,11 @@ pub(crate) struct Server {
 impl Server {
     pub(crate) async fn start() -> Self {
         Self::with_config("").await
+    }
+
+    /// With the once-a-second quotas lifted, for a test that is about something else.
+    pub(crate) async fn relaxed() -> Self {
+        Self::with_config(RELAXED).await
     }
 
     pub(crate) async fn with_config(config: &str) -> Self {
@@ -109,6 +124,15 @@ impl Server {
         Self::in_folder(self.folder).await
     }
 
+    /// Starts a stopped gateway again where its clients expect it.
+    pub(crate) async fn start_again_in_place(self) -> Self {
+        let ports = [self.mqtt.port, self.http.port, self.admin_port];
+        // Another test's outgoing connection can hold one of the ports for a moment.
+        let is_free = |port: &u16| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok();
+        eventually(async || ports.iter().all(is_free).then_some(())).await;
+        Self::on_ports(self.folder, ports).await
+    }
+
     /// A device in [`REGISTRY`], with a new ES256 key.
     pub(crate) async fn device(&self, id: &str) -> Device {
         self.device_with(id, DeviceKey::new_es256().unwrap(), json!({})).await
@@ -129,43 +153,15 @@ impl Server {
         created["token"].as_str().unwrap().to_owned()
     }
 
-    /// Makes sure of the subscription `TOPIC-sub`, and gives its name.
     pub(crate) async fn subscription(&self, topic: &str) -> String {
-        let name = format!("projects/farm/subscriptions/{topic}-sub");
-        if let Err(error) =
-            self.admin.put(&name, json!({ "topic": format!("projects/farm/topics/{topic}") })).await
-        {
-            assert_eq!(error.status(), "ALREADY_EXISTS", "{error}");
-        }
-        name
+        self.admin.subscription(topic).await
     }
 
-    /// Pulls and acknowledges all that a topic of `farm` holds now.
     pub(crate) async fn drain(&self, topic: &str) -> Vec<Value> {
-        let (subscription, mut messages) = (self.subscription(topic).await, Vec::new());
-        loop {
-            let request = json!({ "maxMessages": 5000, "returnImmediately": true });
-            let received = list(
-                &self.admin.post(&format!("{subscription}:pull"), request).await.unwrap()["receivedMessages"],
-            );
-            if received.is_empty() {
-                return messages;
-            }
-            let ids: Vec<_> = received.iter().map(|it| &it["ackId"]).collect();
-            self.admin.post(&format!("{subscription}:acknowledge"), json!({ "ackIds": ids })).await.unwrap();
-            messages.extend(received.into_iter().map(|mut it| it["message"].take()));
-        }
+        self.admin.drain(topic).await
     }
 
-    /// The newest activity entry of `farm` that fits `query` and whose message holds `naming`.
     pub(crate) async fn entry(&self, query: &str, naming: &str) -> Value {
-        let path = if query == "-" {
-            "projects/-/activity".to_owned()
-        } else {
-            format!("projects/farm/activity?{query}")
-        };
-        let is_it = |entry: &Value| entry["message"].as_str().unwrap().contains(naming);
-        eventually(async || list(&self.admin.get(&path).await.unwrap()["entries"]).into_iter().find(is_it))
-            .await
+        self.admin.entry(query, naming).await
     }
 }

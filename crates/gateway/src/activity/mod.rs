@@ -187,7 +187,7 @@ impl Gateway {
         self.counters.failed_sign_ins[origin.bridge as usize].fetch_add(1, Relaxed);
         let project =
             name.map(|name| name.project).filter(|id| self.directory.project(id).is_some()).unwrap_or("-");
-        let claimed = name.map(|name| &name.whole[..name.whole.floor_char_boundary(1024)]);
+        let claimed = name.map(|name| crate::names::excerpt(name.whole, 1024));
         let (history, subject) = match (device, claimed) {
             (Some(device), _) => {
                 (History::of_device(device.num_id, Lane::SignIns), Cow::Borrowed(&*device.name))
@@ -218,7 +218,7 @@ impl Gateway {
         resource: &str,
         outcome: Outcome,
     ) {
-        let resource = &resource[..resource.floor_char_boundary(1024)];
+        let resource = crate::names::excerpt(resource, 1024);
         let named = resource.split('/').nth(1).filter(|id| self.directory.project(id).is_some());
         let project = caller.token().map(|token| token.project.as_str()).or(named).unwrap_or("-");
         let device = DeviceName::parse(resource).filter(|name| name.project == project);

@@ -232,7 +232,7 @@ pub(super) fn new_device(
     patch: DevicePatch,
     config: Version,
 ) -> Result<Device, Refusal> {
-    names::check_id("device.id", id, registry.project.limit(Quota::DeviceIdBytes) as usize)?;
+    super::check_new_id(&registry.project, Quota::DeviceIdBytes, "device.id", id)?;
     check_field(&registry.project, Quota::ConfigBytes, "config.binaryData", config.data.len())?;
     let mut device = Device { id: id.to_owned(), config: Some(config), ..Device::default() };
     device.settings.is_gateway = patch.is_gateway;

@@ -208,6 +208,12 @@ fn no_such_device(registry: &LiveRegistry, key: &str) -> Refusal {
     Refusal::NotFound(format!("The device {} in {}", Refusal::quote(key), registry.name))
 }
 
+/// The id of a new registry or device, whose length `quota` limits.
+fn check_new_id(project: &Project, quota: Quota, field: &str, id: &str) -> Result<(), Refusal> {
+    check_field(project, quota, field, id.len())?;
+    names::check_id(field, id, project.limit(quota) as usize)
+}
+
 /// An oversized field of an admin call is a bad argument, not an exhausted resource.
 fn check_field(project: &Project, quota: Quota, field: &str, amount: usize) -> Result<(), Refusal> {
     let limit = project.limit(quota);

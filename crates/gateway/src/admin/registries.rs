@@ -53,7 +53,7 @@ impl Gateway {
             caller.require(Permission::CreateRegistry, project, None)?;
             let project = self.project_or_blank(project)?;
             names::check_place("location", location)?;
-            names::check_id("deviceRegistry.id", id, project.limit(Quota::RegistryIdBytes) as usize)?;
+            super::check_new_id(&project, Quota::RegistryIdBytes, "deviceRegistry.id", id)?;
             let settings = self.patched(caller, &project, &RegistrySettings::default(), patch)?;
             if self.directory.registry(&name).is_some() {
                 return Err(Refusal::Exists(format!("The registry {name}")));

@@ -133,16 +133,10 @@ impl Member {
         }
     }
 
-    /// When its token stops being good.
+    /// When its token, or the key that signed it, stops being good.
     fn token_expiry(&self, now: Now) -> Instant {
-        let last_second =
-            |proof: &crate::identity::Proof| proof.validity.last_second(self.actor.device.token_rules());
-        let expiry = self
-            .actor
-            .proof
-            .as_ref()
-            .map(|proof| last_second(proof).saturating_add(1).saturating_mul(1_000_000));
-        expiry.map_or(Instant::NEVER, |expiry| now.instant_of(expiry))
+        let Actor { device, proof, .. } = &self.actor;
+        proof.as_ref().map_or(Instant::NEVER, |proof| now.instant_of(device.expiry_of(proof)))
     }
 }
 

@@ -1,0 +1,155 @@
+use std::convert::Infallible;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpListener, TcpStream};
+use weirgate_api::Api;
+use weirgate_client::Admin;
+use weirgate_gateway::quota::{Limits, Quota, Setting};
+use weirgate_gateway::registry::Store;
+use weirgate_gateway::topics::SimulatedDisk;
+use weirgate_gateway::{Clock, Gateway, Lobby, Options, ProjectCounters, Visitor};
+
+use super::Wire;
+use crate::harness::*;
+
+const START: i64 = 1_800_000_000;
+const OWNER: &str = "the-owners-token";
+
+/// Its REST API and HTTP bridge are on loopback, in clear text. All of its devices share one key.
+pub(super) struct Rig {
+    pub(super) gateway: Arc<Gateway>,
+    pub(super) clock: Clock,
+    pub(super) disk: SimulatedDisk,
+    pub(super) admin: Admin,
+    pub(super) key: DeviceKey,
+    bridge: Admin,
+    folder: tempfile::TempDir,
+}
+
+impl Rig {
+    pub(super) async fn start() -> Self {
+        Self::with_quotas(&[]).await
+    }
+
+    pub(super) async fn with_quotas(changed: &[(Quota, u64)]) -> Self {
+        let quotas = Limits::new(|quota| {
+            let default = Limits::default().setting(quota);
+            let limit = changed.iter().find(|(other, _)| *other == quota).map_or(default.limit, |it| it.1);
+            Setting { limit, ..default }
+        });
+        Self::with_options(Options { quotas, ..Options::default() }).await
+    }
+
+    pub(super) async fn with_options(options: Options) -> Self {
+        let (folder, key) = (tempfile::tempdir().unwrap(), DeviceKey::new_es256().unwrap());
+        let rig = Self::open(folder, SimulatedDisk::default(), Clock::simulated(START), key, options).await;
+        rig.admin.post("projects/farm/locations/local/registries", json!({ "id": "fleet" })).await.unwrap();
+        rig
+    }
+
+    /// Starts again on what a power cut leaves of the topics. Nothing is closed or written first.
+    pub(super) async fn after_power_cut(self) -> Self {
+        let (disk, clock) = (self.disk.after_power_cut(1), Clock::simulated(self.unix_now()));
+        Self::open(self.folder, disk, clock, self.key, Options::default()).await
+    }
+
+    async fn open(
+        folder: tempfile::TempDir,
+        disk: SimulatedDisk,
+        clock: Clock,
+        key: DeviceKey,
+        options: Options,
+    ) -> Self {
+        let store = Store::open_sqlite(&folder.path().join("registry.sqlite")).await.unwrap();
+        let gateway = Gateway::open(store, Arc::new(disk.clone()), clock.clone(), options).await.unwrap();
+        gateway.set_owner_token(OWNER);
+        let api = Arc::new(Api::new(gateway.clone(), Default::default()));
+        let admin = listen(move |socket, visitor| {
+            let api = api.clone();
+            async move {
+                let service =
+                    service_fn(|request| async { Ok::<_, Infallible>(api.answer(request, &visitor).await) });
+                let _ = http1::Builder::new().serve_connection(TokioIo::new(socket), service).await;
+            }
+        });
+        let bridged = gateway.clone();
+        let bridge =
+            listen(move |socket, visitor| weirgate_http::serve(bridged.clone(), socket, visitor.into()));
+        Self { gateway, clock, disk, admin: admin.await, bridge: bridge.await, key, folder }
+    }
+
+    pub(super) fn unix_now(&self) -> i64 {
+        self.clock.now().unix_seconds()
+    }
+
+    pub(super) fn jwt(&self) -> String {
+        self.key.jwt("farm", self.unix_now(), 86_400)
+    }
+
+    pub(super) async fn create(&self, id: &str, mut fields: Value) -> Result<Value, AdminError> {
+        fields["id"] = json!(id);
+        if fields["credentials"].is_null() {
+            fields["credentials"] = json!([self.key.credential()]);
+        }
+        self.admin.post(&format!("{REGISTRY}/devices"), fields).await
+    }
+
+    /// Creates the device unless it exists, and gives its name.
+    pub(super) async fn device(&self, id: &str) -> String {
+        if let Err(error) = self.create(id, json!({})).await {
+            assert_eq!(error.status(), "ALREADY_EXISTS", "{error}");
+        }
+        device_name(id)
+    }
+
+    pub(super) async fn login(&self, id: &str, version: Version) -> Login {
+        Login { version, keep_alive: 0, ..Login::device(&self.device(id).await, &self.jwt()) }
+    }
+
+    pub(super) async fn connect(&self, id: &str, version: Version) -> Wire {
+        Wire::sign_in(self, &self.login(id, version).await).await.unwrap()
+    }
+
+    /// The HTTP bridge, with a good token.
+    pub(super) fn bridge(&self) -> Admin {
+        self.bridge.with_token(&self.jwt())
+    }
+
+    pub(super) async fn post_event(&self, id: &str, payload: &[u8]) -> Result<Value, AdminError> {
+        let path = format!("{}:publishEvent", device_name(id));
+        self.bridge().post(&path, json!({ "binaryData": base64(payload) })).await
+    }
+
+    pub(super) async fn post_state(&self, id: &str, payload: &[u8]) -> Result<Value, AdminError> {
+        let path = format!("{}:setState", device_name(id));
+        self.bridge().post(&path, json!({ "state": { "binaryData": base64(payload) } })).await
+    }
+
+    pub(super) fn counters(&self) -> ProjectCounters {
+        self.gateway.report(&self.gateway.operator(OWNER).unwrap(), "farm").unwrap().counters
+    }
+
+    /// How many MQTT messages have been admitted, on disk yet or not.
+    pub(super) fn admitted(&self) -> u64 {
+        self.counters().traffic[0].accepted
+    }
+}
+
+async fn listen<Work>(serve: impl Fn(TcpStream, Visitor) -> Work + Send + 'static) -> Admin
+where
+    Work: Future<Output: Send> + Send + 'static,
+{
+    let (listener, lobby) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap(), Lobby::new(1_000));
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((socket, peer)) = listener.accept().await {
+            let visitor = lobby.enter(peer.ip()).await;
+            tokio::spawn(serve(socket, visitor));
+        }
+    });
+    Admin::new(&endpoint, OWNER, None).unwrap()
+}
