@@ -211,6 +211,12 @@ impl Gateway {
         self.operators.0.read().get(&sha256(secret.as_bytes())).cloned().ok_or(Refusal::BadOperatorToken)
     }
 
+    /// Whether the caller's role, or the policy of the registry with this name, allows this.
+    pub fn may_in_registry(&self, caller: &Caller, permission: Permission, registry: &str) -> bool {
+        let registry = self.directory.registry(registry);
+        registry.is_some_and(|registry| caller.may_on(permission, &registry.project.id, Some(&registry)))
+    }
+
     /// Makes `secret` the owner's token, and revokes the one before it.
     pub fn set_owner_token(&self, secret: &str) {
         let hash = sha256(secret.as_bytes());

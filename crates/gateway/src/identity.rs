@@ -150,6 +150,11 @@ impl LiveDevice {
     pub(crate) fn prove(&self, token: &[u8], now: Now) -> Result<Proof, Refusal> {
         let token = Token::parse(token)?;
         token.check_claims(&self.registry.project.id, self.token_rules(), now.unix_seconds())?;
+        Ok(Proof { key: self.signer_of(&token, now)?, validity: token.validity })
+    }
+
+    /// The one of its keys that signed `token`.
+    pub(crate) fn signer_of(&self, token: &Token<'_>, now: Now) -> Result<Arc<PublicKey>, Refusal> {
         let fits = |key: &&Arc<PublicKey>| key.algorithm == token.algorithm;
         // Copied, so that the lock is not held while signatures are checked.
         let keys: Vec<_> = self.state.lock().profile.unexpired_keys(now).filter(fits).cloned().collect();
@@ -157,7 +162,7 @@ impl LiveDevice {
             return Err(Refusal::NoUsableKey(token.algorithm));
         }
         match keys.into_iter().find(|key| token.is_signed_by(key)) {
-            Some(key) => Ok(Proof { key, validity: token.validity }),
+            Some(key) => Ok(key),
             None if token.has_der_signature() => Err(Refusal::DerSignature),
             None => Err(Refusal::WrongKey),
         }

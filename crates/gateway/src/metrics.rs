@@ -53,6 +53,8 @@ pub struct Health {
     /// Devices are not being acknowledged, for lack of room or because writes fail.
     pub disk_is_full: bool,
     pub disk_is_failing: bool,
+    /// The subscription, or topic without one, that holds the most bytes back. It may be any project's.
+    pub largest_backlog: Option<(String, u64)>,
     /// Indexed by [`Bridge`].
     pub failed_sign_ins: [u64; 2],
     pub expired_messages: u64,
@@ -95,6 +97,7 @@ impl Gateway {
             disk_is_low: upkeep.disk_is_low,
             disk_is_full: upkeep.disk_is_full,
             disk_is_failing: self.topics.topics("").iter().any(|topic| topic.is_failing()),
+            largest_backlog: upkeep.largest_backlog.clone(),
             failed_sign_ins: self.counters.failed_sign_ins.each_ref().map(|count| count.load(Relaxed)),
             expired_messages: self.counters.expired_messages.load(Relaxed),
             dropped_entries: self.activity.dropped.load(Relaxed),

@@ -55,6 +55,15 @@ impl Routes {
             .map_or(&self.other_events, |(_, topic)| topic)
     }
 
+    /// Each topic that an event can go to, once.
+    pub(crate) fn event_topics(&self) -> Vec<Arc<Topic>> {
+        let mut topics: Vec<_> = self.by_subfolder.iter().map(|(_, topic)| topic.clone()).collect();
+        topics.push(self.other_events.clone());
+        topics.sort_unstable_by_key(Arc::as_ptr);
+        topics.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        topics
+    }
+
     pub(crate) fn uses(&self, name: &str) -> bool {
         let others = [Some(&self.other_events), self.state.as_ref(), self.presence.as_ref()];
         let mut topics = self.by_subfolder.iter().map(|(_, topic)| topic).chain(others.into_iter().flatten());

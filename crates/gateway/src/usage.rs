@@ -188,7 +188,33 @@ impl Gateway {
         subject: UsageSubject,
     ) -> Result<Usage, Refusal> {
         self.allow(caller, Permission::ViewQuotas, project, None)?;
-        let (key, device) = match &subject {
+        let (key, device) = self.usage_key(project, &subject).await?;
+        self.catch_up_usage(project, device).await?;
+        let row = self.store.usage(&[key]).await?.pop();
+        Ok(self.read_usage(subject, row.as_ref()))
+    }
+
+    /// Adds usage that happened elsewhere to the record. It counts against no limit.
+    pub async fn add_usage(
+        &self,
+        caller: &Caller,
+        project: &str,
+        subject: &UsageSubject,
+        periods: Vec<Period>,
+    ) -> Result<(), Refusal> {
+        caller.require_owner("add to the record of usage")?;
+        let (key, _) = self.usage_key(project, subject).await?;
+        let _merging = self.writing_behind.lock().await;
+        self.merge_usage(vec![(key, periods)]).await
+    }
+
+    /// Where a subject's usage is stored, and its device if it is one.
+    async fn usage_key(
+        &self,
+        project: &str,
+        subject: &UsageSubject,
+    ) -> Result<(UsageKey, Option<std::sync::Arc<crate::device::LiveDevice>>), Refusal> {
+        Ok(match subject {
             UsageSubject::Tenant => (key(project, "tenant", ""), None),
             UsageSubject::User(user) => (key(project, "user", user), None),
             UsageSubject::Agent(agent) => match self.resolve_agent(project, agent).await? {
@@ -203,10 +229,7 @@ impl Gateway {
                 ),
                 None,
             ),
-        };
-        self.catch_up_usage(project, device).await?;
-        let row = self.store.usage(&[key]).await?.pop();
-        Ok(self.read_usage(subject, row.as_ref()))
+        })
     }
 
     /// The heaviest agents of a project.
@@ -219,6 +242,18 @@ impl Gateway {
     ) -> Result<Vec<Usage>, Refusal> {
         let kinds = [key(project, "device", ""), key(project, "agent", "")];
         self.top(caller, &kinds, by, count, |name| UsageSubject::Agent(name.to_owned())).await
+    }
+
+    /// The heaviest of those agents that are no devices, but are named in `:checkLimits`.
+    pub async fn top_checked_agents(
+        &self,
+        caller: &Caller,
+        project: &str,
+        by: Ranking,
+        count: u64,
+    ) -> Result<Vec<Usage>, Refusal> {
+        self.top(caller, &[key(project, "agent", "")], by, count, |name| UsageSubject::Agent(name.to_owned()))
+            .await
     }
 
     /// The heaviest users of a project, or of one of its agents.

@@ -99,6 +99,18 @@ impl TenantLedger {
         }
     }
 
+    /// What one subject has used of a limit. Asking makes no entry for it.
+    pub fn used(&mut self, subject: &Subject<'_>, id: LimitId, now: Instant) -> u64 {
+        let ledger = match subject {
+            Subject::Tenant => Some(&mut self.own),
+            Subject::Agent(name) => self.agents.get_mut(&**name).map(|agent| &mut agent.own),
+            Subject::UnnamedUserOf(name) => self.agents.get_mut(&**name).map(|agent| &mut agent.unnamed_user),
+            Subject::User(name) => self.users.get_mut(&**name),
+            Subject::UserOfAgent(key) => self.users_of_agents.get_mut(&**key),
+        };
+        ledger.map_or(0, |ledger| ledger.used(id, now))
+    }
+
     /// How many agents and users have usage.
     pub fn subjects(&self) -> usize {
         self.agents.len() + self.users.len() + self.users_of_agents.len()

@@ -1,11 +1,13 @@
 //! Custom limits, and checking a call that some other proxy carries against them.
 
-use weirgate_quota::{Action, Charge, Dimension, Ledgers, Operation, Scope, Verdict, Window};
+use weirgate_quota::{
+    Action, Charge, Dimension, Ledgers, LimitId, Operation, Scope, Subject, Verdict, Window,
+};
 use weirgate_registry::{CustomLimit, ProjectSettings};
 
 use crate::activity::{EventType, Note, Outcome};
 use crate::usage::Amounts;
-use crate::{Caller, Gateway, Permission, Refusal, names};
+use crate::{Caller, Gateway, Permission, Refusal, UsageSubject, names};
 
 const MAX_LIMITS: usize = 2_000;
 /// Each of these is checked for every message of the agent, or of the project.
@@ -122,6 +124,27 @@ impl Gateway {
             }
         };
         self.change_project(caller, "DeleteLimit", project, &format!("limits/limit-{number}"), change).await
+    }
+
+    /// What `subject` has used of a custom limit in the window that ends now. A device is named by its id.
+    pub fn used_of_limit(
+        &self,
+        caller: &Caller,
+        project: &str,
+        number: u32,
+        subject: &UsageSubject,
+    ) -> Result<u64, Refusal> {
+        self.allow(caller, Permission::ViewQuotas, project, None)?;
+        let subject = match subject {
+            UsageSubject::Tenant => Subject::Tenant,
+            UsageSubject::Agent(agent) => Subject::Agent(agent.into()),
+            UsageSubject::User(user) => Subject::User(user.into()),
+            UsageSubject::UserOfAgent { agent, user } => {
+                Subject::UserOfAgent(format!("{agent}\n{user}").into())
+            }
+        };
+        let (project, now) = (self.project_or_blank(project)?, self.clock.now().instant);
+        Ok(project.state.lock().ledger.used(&subject, LimitId::Custom(number), now))
     }
 
     /// Charges one call to the project's custom limits, all or none.

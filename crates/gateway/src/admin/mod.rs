@@ -6,6 +6,7 @@ mod commands;
 mod configs;
 mod credentials;
 mod devices;
+mod diagnosis;
 mod limits;
 mod policies;
 mod push;
@@ -21,6 +22,7 @@ use weirgate_registry::Page;
 
 pub use self::credentials::NewCredential;
 pub use self::devices::{DevicePatch, DeviceQuery, DeviceView, GatewayFilter};
+pub use self::diagnosis::{TokenCheck, TokenReport};
 pub use self::limits::{LimitCheck, LimitPatch, NewLimit};
 pub use self::push::{NewPush, is_public_address};
 pub use self::quotas::{ProjectPatch, QuotaPatch, QuotaView};
