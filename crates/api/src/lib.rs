@@ -12,6 +12,7 @@ mod paging;
 mod pubsub;
 mod rest;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -93,7 +94,10 @@ pub fn refuse<B>(request: &Request<B>, refusal: &Refusal) -> Response<Body> {
     if is_grpc(request) { grpc::refuse(refusal) } else { boxed(error_reply(refusal)) }
 }
 
-pub fn boxed(reply: Reply) -> Response<Body> {
+pub fn boxed<B>(reply: Response<B>) -> Response<Body>
+where
+    B: hyper::body::Body<Data = Bytes, Error = Infallible> + Send + 'static,
+{
     reply.map(|body| body.map_err(|never| match never {}).boxed_unsync())
 }
 

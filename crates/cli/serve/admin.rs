@@ -14,6 +14,7 @@ use hyper_util::server::conn::auto;
 use tokio::net::TcpStream;
 use tokio_util::either::Either;
 use weirgate_api::{Api, Body, boxed, refuse};
+use weirgate_console::Console;
 use weirgate_gateway::{Refusal, Visitor};
 
 use super::certificates::Certificates;
@@ -28,13 +29,24 @@ const LAST_REQUESTS: Duration = Duration::from_secs(2);
 
 pub(super) struct AdminDoor {
     api: Api,
+    console: Console,
     tls: Acceptor,
     takes_cleartext: bool,
 }
 
 impl AdminDoor {
-    pub(super) fn new(api: Api, certificates: Arc<Certificates>, config: &Config) -> Result<Self> {
-        Ok(Self { api, tls: Acceptor::for_operators(certificates)?, takes_cleartext: config.admin_cleartext })
+    pub(super) fn new(
+        api: Api,
+        console: Console,
+        certificates: Arc<Certificates>,
+        config: &Config,
+    ) -> Result<Self> {
+        Ok(Self {
+            api,
+            console,
+            tls: Acceptor::for_operators(certificates)?,
+            takes_cleartext: config.admin_cleartext,
+        })
     }
 
     pub(super) async fn serve(self: Arc<Self>, socket: TcpStream, visitor: Visitor) {
@@ -83,6 +95,6 @@ impl AdminDoor {
         if Api::serves(&request) {
             return self.api.answer(request, visitor).await;
         }
-        refuse(&request, &Refusal::NotFound(format!("The page {}", Refusal::quote(request.uri().path()))))
+        boxed(self.console.answer(request, visitor, is_tls).await)
     }
 }

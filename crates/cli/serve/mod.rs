@@ -4,6 +4,7 @@ mod admin;
 mod authority;
 mod banner;
 mod certificates;
+mod demo;
 mod devices;
 mod listener;
 mod tls;
@@ -19,6 +20,7 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 use weirgate_api::Api;
+use weirgate_console::{Console, Site};
 use weirgate_gateway::quota::Quota;
 use weirgate_gateway::registry::Store;
 use weirgate_gateway::topics::Folder;
@@ -26,11 +28,12 @@ use weirgate_gateway::{Bridge, Clock, Gateway, Lobby, Refusal};
 
 use self::admin::AdminDoor;
 use self::certificates::Certificates;
+use self::demo::Demo;
 use self::devices::DeviceDoors;
 use self::listener::Listener;
 use crate::args::ServeArgs;
 use crate::config::{Config, LogFormat, LogLevel};
-use crate::data_folder::DataFolder;
+use crate::data_folder::{DataFolder, read_if_present};
 
 /// Connections that have not signed in yet, on the device ports together and on the admin port.
 const DEVICE_LOBBY: usize = 4_096;
@@ -43,7 +46,8 @@ const STOP_DEADLINE: Duration = Duration::from_secs(12);
 const WATCH_FILES_EVERY: Duration = Duration::from_millis(500);
 
 pub(crate) fn run(args: ServeArgs) -> Result<()> {
-    let config = Config::load(args)?;
+    let mut config = Config::load(args)?;
+    let _demo_folder = config.demo.then(|| demo::isolate(&mut config)).transpose()?;
     start_logging(&config);
     let runtime =
         tokio::runtime::Builder::new_multi_thread().max_blocking_threads(64).enable_all().build()?;
@@ -64,7 +68,8 @@ async fn serve(config: Config) -> Result<()> {
 
     let certificates = Certificates::open(&folder, &config)?;
     let gateway = open_gateway(&folder, &config).await?;
-    gateway.set_owner_token(&folder.owner_token()?.map_or_else(|| folder.new_owner_token(), Ok)?);
+    let token = folder.owner_token()?.map_or_else(|| folder.new_owner_token(), Ok)?;
+    gateway.set_owner_token(&token);
     gateway.note_certificates(certificates.expiries());
     folder.note_admin_address(admin.reachable_address())?;
 
@@ -72,15 +77,23 @@ async fn serve(config: Config) -> Result<()> {
     let (device_lobby, admin_lobby) = (Lobby::new(DEVICE_LOBBY), Lobby::new(ADMIN_LOBBY));
     let devices =
         Arc::new(DeviceDoors::new(gateway.clone(), device_lobby.clone(), certificates.clone(), &config)?);
-    let admin_door =
-        Arc::new(AdminDoor::new(Api::new(gateway.clone(), stopping.clone()), certificates.clone(), &config)?);
-    banner::print(&config, &folder, [&mqtt, &http, &admin]);
+    let site = describe_site(&config, &folder, [&mqtt, &http, &admin])?;
+    let mut doors = tokio::task::JoinSet::new();
+    if config.demo {
+        let addresses @ [mqtt, http, _] = [&mqtt, &http, &admin].map(Listener::reachable_address);
+        doors.spawn(Demo::prepare(gateway.clone(), &token, &site.ca, [mqtt, http]).await?.run());
+        demo::print_banner(&token, addresses);
+    } else {
+        banner::print(&config, &folder, [&mqtt, &http, &admin]);
+    }
+    let (api, console) =
+        (Api::new(gateway.clone(), stopping.clone()), Console::new(gateway.clone(), site, stopping.clone()));
+    let admin_door = Arc::new(AdminDoor::new(api, console, certificates.clone(), &config)?);
 
     let upkeep = tokio::spawn({
         let (gateway, stopped) = (gateway.clone(), stopped.clone());
         async move { gateway.keep_up(&stopped).await }
     });
-    let mut doors = tokio::task::JoinSet::new();
     for (listener, bridge) in [(mqtt, Bridge::Mqtt), (http, Bridge::Http)] {
         let devices = devices.clone();
         doors.spawn(listener.accept_forever(device_lobby.clone(), move |socket, visitor| {
@@ -130,6 +143,19 @@ async fn open_gateway(folder: &DataFolder, config: &Config) -> Result<Arc<Gatewa
     let disk = Arc::new(Folder::create(folder.topics())?);
     let gateway = Gateway::open(store, disk, Clock::system(), config.gateway.clone()).await;
     gateway.map_err(with_cause).with_context(|| format!("cannot open {}", folder.0.display()))
+}
+
+fn describe_site(config: &Config, folder: &DataFolder, listeners: [&Listener; 3]) -> Result<Site> {
+    let [mqtt_port, http_port, admin_port] = listeners.map(|listener| listener.address.port());
+    let hostname = config.hostnames.iter().find(|name| !name.starts_with('*'));
+    Ok(Site {
+        hostname: hostname.map_or("localhost", String::as_str).to_owned(),
+        mqtt_port,
+        http_port,
+        admin_port,
+        ca: read_if_present(&folder.certificate("ca.pem"))?.unwrap_or_default(),
+        is_demo: config.demo,
+    })
 }
 
 /// The operator may see what a client may not.
