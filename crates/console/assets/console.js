@@ -74,17 +74,20 @@ function isInUse(part) {
 }
 
 async function refresh() {
+  const [stale, cause] = ["stale", "stale-cause"].map((id) => document.getElementById(id));
   try {
     const reply = await fetch(location.href, { headers: FROM_SCRIPT });
     if (reply.headers.has("location")) return location.reload();
-    document.getElementById("unreachable").hidden = reply.status < 500;
     const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
+    stale.hidden = reply.ok;
+    if (!reply.ok) cause.textContent = fresh.querySelector(".callout")?.textContent ?? reply.statusText;
     for (const part of document.querySelectorAll("[data-live]")) {
       const replacement = fresh.getElementById(part.id);
       if (replacement && !part.isEqualNode(replacement) && !isInUse(part)) part.replaceWith(replacement);
     }
   } catch {
-    document.getElementById("unreachable").hidden = false;
+    stale.hidden = false;
+    cause.textContent = "The gateway is not answering.";
   }
 }
 
@@ -140,7 +143,7 @@ document.addEventListener("DOMContentLoaded", () => {
   if (feed) watchTelemetry(feed);
   if (token) fillInToken(token);
   // An error page is not asked for again, since each refused call is recorded.
-  if (document.querySelector(".heading")) setTimeout(keepFresh, REFRESH_MILLIS);
+  if (document.querySelector("main > .heading")) setTimeout(keepFresh, REFRESH_MILLIS);
   // On a phone these scroll sideways.
   for (const current of document.querySelectorAll(":is(.sections, .tabs) [aria-current]")) {
     current.parentElement.scrollLeft = current.offsetLeft - 48;

@@ -58,7 +58,7 @@ impl Demo {
             ),
             (
                 "Sends faster than its limit allows.",
-                Plan { pace: Pace::PerSecond(20.0), ..usual(PUMP_STATIONS, &[NOISY]) },
+                Plan { pace: Pace::PerSecond(10.0), ..usual(PUMP_STATIONS, &[NOISY]) },
             ),
             (
                 "Publishes to a topic that is not allowed.",

@@ -9,7 +9,6 @@ use super::project::{NOISY_PER_MINUTE, USER_TOKENS_PER_MINUTE};
 use super::{ASSISTANT, ASSISTANT_USERS, Demo, PROJECT};
 
 const PERIODS: usize = 96;
-const MINUTES: u64 = Period::SECONDS as u64 / 60;
 
 /// One sender, or one of its users.
 struct Source {
@@ -23,10 +22,10 @@ struct Source {
 
 impl Demo {
     pub(super) async fn make_up_history(&self) -> Result<()> {
-        let current = self.gateway.clock.now().unix_seconds() / Period::SECONDS * Period::SECONDS;
+        let now = self.gateway.clock.now().unix_seconds();
         let mut subjects: Vec<(UsageSubject, Vec<Period>)> = Vec::new();
         for source in self.sources() {
-            let day = source.day(current);
+            let day = source.day(now);
             for subject in source.subjects() {
                 match subjects.iter_mut().find(|(known, _)| *known == subject) {
                     Some((_, sum)) => sum.iter_mut().zip(&day).for_each(|(sum, period)| add(sum, period)),
@@ -50,7 +49,7 @@ impl Demo {
         };
         let mut sources: Vec<_> =
             (0..PUMPS).map(|index| device(PUMP_STATIONS, &pump_id(index), 40.0)).collect();
-        sources.push(Source { cap: NOISY_PER_MINUTE, ..device(PUMP_STATIONS, NOISY, 112.0) });
+        sources.push(Source { cap: NOISY_PER_MINUTE, ..device(PUMP_STATIONS, NOISY, 125.0) });
         // Those that misbehave are alone in their groups.
         for Group { plan, .. } in self.groups().into_iter().filter(|group| group.plan.ids.len() > 1) {
             let Pace::PerSecond(rate) = plan.pace else { continue };
@@ -71,24 +70,26 @@ impl Demo {
 }
 
 impl Source {
-    /// The periods before `current`: a daily swell that is highest at the present.
-    fn day(&self, current: i64) -> Vec<Period> {
+    /// A swell that is highest at the present.
+    fn day(&self, now: i64) -> Vec<Period> {
         let period = |ago: usize| {
+            let start = (now / Period::SECONDS - ago as i64) * Period::SECONDS;
+            let minutes = (now - start).min(Period::SECONDS) as u64 / 60;
             let swell =
                 0.78 + 0.3 * (ago as f64 / 72.0 * std::f64::consts::TAU).cos() * (1.0 - ago as f64 / 200.0);
             let wanted = (self.per_minute * swell * (0.92 + 0.16 * fastrand::f64())).round() as u64;
             let admitted = wanted.min(self.cap);
             let amounts =
                 |requests: u64| [requests, requests * self.tokens_each * 4, requests * self.tokens_each];
-            let [requests, bytes, tokens] = amounts(admitted * MINUTES);
+            let [requests, bytes, tokens] = amounts(admitted * minutes);
             Period {
-                start: current - ago as i64 * Period::SECONDS,
-                totals: [requests, bytes, tokens, (wanted - admitted) * MINUTES],
+                start,
+                totals: [requests, bytes, tokens, (wanted - admitted) * minutes],
                 peak_second: amounts(admitted.div_ceil(30)),
                 peak_minute: amounts(admitted),
             }
         };
-        (1..PERIODS).rev().map(period).collect()
+        (0..PERIODS).rev().map(period).collect()
     }
 
     fn subjects(&self) -> Vec<UsageSubject> {

@@ -72,8 +72,8 @@ impl Demo {
         let limits = [
             (Scope::Agent, Some(noisy.as_str()), NOISY_PER_MINUTE, Dimension::Requests, Window::Minute),
             (Scope::User, Some(ASSISTANT), USER_TOKENS_PER_MINUTE, Dimension::Tokens, Window::Minute),
-            (Scope::Agent, Some(ASSISTANT), 2_000_000, Dimension::Tokens, Window::Hour),
-            (Scope::Tenant, None, 150_000, Dimension::Requests, Window::Hour),
+            (Scope::Agent, Some(ASSISTANT), 120, Dimension::Requests, Window::Minute),
+            (Scope::Tenant, None, 60_000, Dimension::Tokens, Window::Minute),
         ];
         for (scope, agent, limit, dimension, window) in limits {
             let new = NewLimit {

@@ -110,7 +110,7 @@ fn sender(visit: &Visit, entry: &Entry) -> Markup {
                 span.name { (device) }
             }
         } @else if let Some(agent) = &entry.agent {
-            a.name href=(limits_of_agent(&visit.project, agent)) { (agent_label(agent)) }
+            a.name href=(limits_of_agent(visit, agent)) { (agent_label(agent)) }
         } @else if let Some(token) = &entry.token {
             span.name { (token) }
         }

@@ -8,7 +8,7 @@ use weirgate_gateway::{Usage, UsageSubject};
 use crate::ui::chart::Chart;
 use crate::ui::format::{bytes, compact};
 use crate::ui::icons;
-use crate::ui::links::{agent_label, limits_of_agent, with_query};
+use crate::ui::links::{agent_label, limits_of_agent};
 use crate::ui::widgets::{card, choices, empty, table};
 use crate::visit::Visit;
 
@@ -17,7 +17,11 @@ fn dimension(visit: &Visit) -> Dimension {
 }
 
 pub(super) fn ranking(visit: &Visit) -> Ranking {
-    match dimension(visit) {
+    ranking_by(dimension(visit))
+}
+
+pub(super) fn ranking_by(dimension: Dimension) -> Ranking {
+    match dimension {
         Dimension::Requests => Ranking::Requests,
         Dimension::Bytes => Ranking::Bytes,
         Dimension::Tokens => Ranking::Tokens,
@@ -44,7 +48,7 @@ pub(super) fn label(subject: &UsageSubject) -> &str {
 
 pub(super) fn agents(visit: &Visit, agents: &[Usage]) -> Markup {
     let link = |subject: &UsageSubject| match subject {
-        UsageSubject::Agent(agent) => limits_of_agent(&visit.project, agent),
+        UsageSubject::Agent(agent) => limits_of_agent(visit, agent),
         _ => visit.link("/tenant"),
     };
     ranked(
@@ -54,16 +58,13 @@ pub(super) fn agents(visit: &Visit, agents: &[Usage]) -> Markup {
     )
 }
 
-/// Each leads to `page`, with its charts turned to that user.
-pub(super) fn users(visit: &Visit, users: &[Usage], page: &str, agent: &str) -> Markup {
-    let link = |subject: &UsageSubject| {
-        with_query(page, &[("agent", agent), ("user", label(subject)), ("by", visit.query.text("by"))])
-    };
+/// `link` is given a user's name.
+pub(super) fn users(users: &[Usage], link: impl Fn(&str) -> String) -> Markup {
     let how = html! {
         "An agent names its user in the header or MQTT 5 property " code { "X-RenLayer-User" } ", or in "
         code { ":checkLimits" } "."
     };
-    ranked(users, link, empty(icons::AGENT, "No users named", how))
+    ranked(users, |subject| link(label(subject)), empty(icons::AGENT, "No users named", how))
 }
 
 fn ranked(all: &[Usage], link: impl Fn(&UsageSubject) -> String, otherwise: Markup) -> Markup {

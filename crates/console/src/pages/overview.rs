@@ -10,6 +10,7 @@ use super::{activity, consumers, limits, welcome};
 use crate::ui::format::{bytes, compact, count, counted};
 use crate::ui::icons;
 use crate::ui::layout::{Page, Section};
+use crate::ui::links::with_query;
 use crate::ui::widgets::{Tone, badge, card, empty, heading, live, meter, percent, stat};
 use crate::visit::Visit;
 
@@ -43,7 +44,7 @@ pub(crate) async fn show(visit: &Visit) -> Result<Page, Refusal> {
         (refusals)
         div.columns {
             (card("Top devices and agents", "Last 24 hours", consumers::agents(visit, &agents)))
-            (card("Top users", "Last 24 hours", consumers::users(visit, &users, &visit.link("/tenant"), "")))
+            (card("Top users", "Last 24 hours", consumers::users(&users, |user| with_query(&visit.link("/tenant"), &[("user", user)]))))
         }
     };
     let content = html! { (heading(&[], "Overview", "", html! {})) (live("overview", body)) };
@@ -54,12 +55,16 @@ fn totals(report: &ProjectReport, usage: &Usage, quotas: &[QuotaView]) -> Markup
     let [requests, size, _, refused] = usage.totals;
     let events = quotas.iter().find(|view| view.quota == Quota::EventsPerProject).and_then(|view| view.usage);
     let online = format!("of {}; {} more on HTTP", count(report.devices), count(report.http_devices));
+    let share = match percent(refused, requests.saturating_add(refused).max(1)) {
+        ..0.1 if refused > 0 => "under 0.1% of requests".into(),
+        share => format!("{share:.1}% of requests"),
+    };
     html! {
         div.stats {
             (stat("Devices online", &count(report.mqtt_connections), online))
             (stat("Events, last minute", &count(events.unwrap_or_default()), format!("{} stored", bytes(report.stored_bytes))))
             (stat("Accepted, 24 hours", &compact(requests), format!("{} of payload", bytes(size))))
-            (stat("Refused, 24 hours", &compact(refused), format!("{:.1}% of requests", percent(refused, requests.saturating_add(refused).max(1)))))
+            (stat("Refused, 24 hours", &compact(refused), share))
         }
     }
 }
@@ -95,12 +100,14 @@ fn nearest_limits(visit: &Visit, quotas: &[QuotaView]) -> Result<Markup, Refusal
 async fn recent_refusals(visit: &Visit) -> Result<Markup, Refusal> {
     let filter =
         ActivityFilter { status: Some(Status::Denied), page_size: REFUSALS_READ, ..Default::default() };
-    let entries = visit.gateway.activity(&visit.caller, &visit.project, &filter).await?.items;
+    let page = visit.gateway.activity(&visit.caller, &visit.project, &filter).await?;
+    let none =
+        if page.has_more { format!("None among the last {}", page.items.len()) } else { "None".into() };
     let list = |title: &str, tone: Tone, when_empty: &str| {
         let is_ours = |entry: &&Entry| entry.reason.is_some_and(|reason| activity::kind(reason).0 == tone);
         // One line for each sender, so that a noisy one hides no other.
         let mut latest: Vec<&Entry> = Vec::new();
-        for entry in entries.iter().filter(is_ours) {
+        for entry in page.items.iter().filter(is_ours) {
             if latest.iter().all(|seen| {
                 (&seen.device, &seen.agent, &seen.token) != (&entry.device, &entry.agent, &entry.token)
             }) {
@@ -108,7 +115,7 @@ async fn recent_refusals(visit: &Visit) -> Result<Markup, Refusal> {
             }
         }
         let body = html! {
-            @if latest.is_empty() { (empty(icons::CHECK, "None lately", when_empty)) }
+            @if latest.is_empty() { (empty(icons::CHECK, &none, when_empty)) }
             ul.refusals { @for entry in latest.iter().take(3) { (activity::brief(visit, entry)) } }
         };
         card(

@@ -57,6 +57,9 @@ pub(crate) fn show(visit: &Visit, project: Option<&str>) -> Page {
 }
 
 pub(crate) async fn submit(visit: &Visit, form: &Fields) -> Result<Done, Refusal> {
+    if form.optional("key").is_none() {
+        return Err(Refusal::invalid("The public key", "is needed, or the device could not sign in"));
+    }
     let (project, location, id) = (form.text("project"), form.text("location"), form.text("registry"));
     // It is there already if an earlier attempt failed on the key.
     match registries::create(visit, project, location, id).await {

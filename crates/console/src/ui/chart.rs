@@ -44,14 +44,17 @@ impl Chart<'_> {
                     }
                     @for (index, (period, &value)) in day.iter().zip(&values).enumerate() {
                         @let (x, refused) = (share((index as f64 + 0.12) * slot), period.totals[3]);
-                        @if value > 0 || refused > 0 {
+                        @let (time, width) = (utc(period.start * 1_000_000, "%H:%M UTC"), share(slot * 0.76));
+                        @if value > 0 {
                             @let size = height(value).max(1.5);
-                            rect.bar.refused[refused > 0] x=(x) y=(share(100.0 - size)) width=(share(slot * 0.76))
-                                height=(share(size)) {
-                                title {
-                                    (utc(period.start * 1_000_000, "%H:%M UTC")) ": " (amount(value, self.dimension))
-                                    @if refused > 0 { ", " (counted(refused, "refusal")) }
-                                }
+                            @let is_near = limit.is_some_and(|limit| percent(value, limit) >= 90.0);
+                            rect.bar.near[is_near] x=(x) y=(share(100.0 - size)) width=(width) height=(share(size)) {
+                                title { (time) ": " (amount(value, self.dimension)) }
+                            }
+                        }
+                        @if refused > 0 {
+                            rect.refused x=(x) y="100%" width=(width) height="5" transform="translate(0 3)" {
+                                title { (time) ": " (counted(refused, "refusal")) }
                             }
                         }
                     }
@@ -61,12 +64,12 @@ impl Chart<'_> {
                     }
                     @if peak == 0 { text x="50%" y="78%" text-anchor="middle" { "No usage in the last 24 hours" } }
                     @for (x, anchor, label) in [("0", "start", "24 h ago"), ("50%", "middle", "12 h ago"), ("100%", "end", "now")] {
-                        text x=(x) y="100%" dy="18" text-anchor=(anchor) { (label) }
+                        text x=(x) y="100%" dy="22" text-anchor=(anchor) { (label) }
                     }
                 }
                 figcaption {
                     span.key.bar { (self.meaning()) }
-                    @if day.iter().any(|period| period.totals[3] > 0) { span.key.refused { "With refusals" } }
+                    @if day.iter().any(|period| period.totals[3] > 0) { span.key.refused { "Refusals" } }
                     @if let Some(limit) = limit {
                         span.key.limit {
                             "Limit " (self.short(limit)) @if drawn_limit.is_none() { ", far above this chart" }
@@ -110,7 +113,7 @@ impl Chart<'_> {
             None => "Total in each 15 minutes",
             Some(Window::Second) => "Busiest second",
             Some(Window::Minute) => "Busiest minute",
-            Some(Window::Hour) => "Hour before",
+            Some(Window::Hour) => "Total of the hour before",
             Some(Window::Day) => "Running total",
         }
     }
@@ -120,7 +123,8 @@ impl Chart<'_> {
         let base: u64 = if self.dimension == Dimension::Bytes { 1_024 } else { 1_000 };
         let unit = base.pow(highest.max(1).ilog(base));
         let step = unit.saturating_mul(10u64.pow((highest / unit).max(1).ilog10()));
-        let tops = [1.2, 1.6, 2.0, 3.0, 4.0, 6.0, 8.0, 10.0].map(|factor| (step as f64 * factor) as u64);
+        let tops =
+            [1.2, 1.6, 2.0, 2.4, 3.0, 4.0, 5.0, 6.0, 8.0, 10.0].map(|factor| (step as f64 * factor) as u64);
         tops.into_iter().find(|&top| top > highest && top % 2 == 0).unwrap_or(highest)
     }
 

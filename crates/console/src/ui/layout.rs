@@ -3,10 +3,10 @@
 use maud::{DOCTYPE, Markup, html};
 use weirgate_gateway::{Permission, Refusal, role_name};
 
-use super::format::bytes;
 use super::forms::search;
 use super::icons::{self, Icon};
 use super::links::{last_id, link};
+use super::storage;
 use super::widgets::{Tone, badge, callout};
 use crate::reply::ASSET_FOLDER;
 use crate::visit::Visit;
@@ -74,10 +74,10 @@ pub(crate) fn framed(visit: &Visit, page: Page, notice: Option<Markup>) -> Marku
         div.frame {
             (sidebar(visit, page.section))
             main #main.stack {
-                div #unreachable hidden {
-                    (callout(Tone::Bad, html! { "The gateway is not answering. What you see may be out of date." }))
+                div #stale hidden {
+                    (callout(Tone::Bad, html! { strong { "This page is out of date." } " " span #stale-cause {} }))
                 }
-                div #warnings.stack data-live { (storage_warnings(visit)) }
+                div #warnings.stack data-live { (storage::warnings(visit)) }
                 @if let Some(notice) = notice { (notice) }
                 (page.content)
             }
@@ -154,51 +154,6 @@ fn project_menu(visit: &Visit, current: &str) -> Markup {
                 }
                 a.new href="/welcome" { "New project" }
             }
-        }
-    }
-}
-
-fn storage_warnings(visit: &Visit) -> Markup {
-    let health = visit.gateway.health();
-    let disk = if health.disk_is_failing {
-        Some((
-            Tone::Bad,
-            "The gateway cannot write to its disk.",
-            "Devices are not acknowledged. Its log has the cause.",
-        ))
-    } else if health.disk_is_full {
-        Some((
-            Tone::Bad,
-            "The disk is full.",
-            "Devices are not acknowledged until telemetry is consumed or room is made.",
-        ))
-    } else if health.disk_is_low {
-        Some((Tone::Warn, "The disk is running short.", "Consume unread telemetry, or make room."))
-    } else {
-        None
-    };
-    let report =
-        visit.may(Permission::ViewMetrics).then(|| visit.gateway.report(&visit.caller, &visit.project));
-    html! {
-        @if let Some((tone, fault, cure)) = disk {
-            (callout(tone, html! {
-                strong { (fault) } " " (cure)
-                // The figures span all projects.
-                @if visit.caller.is_owner() {
-                    " " (bytes(health.space.free)) " of " (bytes(health.space.total)) " is free."
-                    @if let Some((name, size)) = &health.largest_backlog {
-                        " The largest backlog is " code { (name) } ", with " (bytes(*size)) "."
-                    }
-                }
-            }))
-        }
-        @if report.is_some_and(|report| report.is_ok_and(|report| report.is_over_storage_cap)) {
-            (callout(Tone::Bad, html! {
-                strong { "This project has reached its cap on stored bytes." }
-                " Its devices are not acknowledged until its "
-                a href=(visit.link("/subscriptions")) { "backlog" } " is consumed, or the owner "
-                a href=(visit.link("/tenant/general")) { "raises the cap" } "."
-            }))
         }
     }
 }

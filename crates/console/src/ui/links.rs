@@ -1,7 +1,9 @@
 //! Links between pages. Ids may hold `%` and `+`, and an agent's name may hold anything.
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use weirgate_gateway::DeviceName;
+use weirgate_gateway::{DeviceName, Permission};
+
+use crate::visit::Visit;
 
 /// The page of a resource.
 pub(crate) fn link(name: &str) -> String {
@@ -16,11 +18,12 @@ pub(crate) fn with_query(path: &str, fields: &[(&str, &str)]) -> String {
     if query.is_empty() { path.to_owned() } else { format!("{path}?{query}") }
 }
 
-/// The Limits tab of a device, or of an agent of `:checkLimits`.
-pub(crate) fn limits_of_agent(project: &str, agent: &str) -> String {
-    match DeviceName::parse(agent).filter(|name| name.project == project) {
-        Some(_) => link(&format!("{agent}/limits")),
-        None => with_query(&link(&format!("projects/{project}/agents")), &[("agent", agent)]),
+/// The Limits tab of a device, or of an agent of `:checkLimits`. To a token that may see usage but
+/// no devices, a device is an agent like any other.
+pub(crate) fn limits_of_agent(visit: &Visit, agent: &str) -> String {
+    match DeviceName::parse(agent).filter(|name| name.project == visit.project) {
+        Some(_) if visit.may(Permission::GetDevice) => link(&format!("{agent}/limits")),
+        _ => with_query(&visit.link("/agents"), &[("agent", agent)]),
     }
 }
 

@@ -6,4 +6,5 @@ pub(crate) mod forms;
 pub(crate) mod icons;
 pub(crate) mod layout;
 pub(crate) mod links;
+mod storage;
 pub(crate) mod widgets;

@@ -137,6 +137,11 @@ pub(crate) fn meter(used: u64, limit: u64) -> Markup {
     html! { progress.(tone) max="100" value=(format!("{full:.1}")) aria-label="Share of the limit in use" {} }
 }
 
+/// A name or an id, which may break after a slash or an underscore.
+pub(crate) fn identifier(text: &str) -> Markup {
+    html! { code { @for part in text.split_inclusive(['/', '_']) { (part) wbr; } } }
+}
+
 /// Text to be copied.
 pub(crate) fn snippet(text: &str) -> Markup {
     html! { div.snippet { pre { (text) } button.small type="button" data-copy { "Copy" } } }

@@ -39,7 +39,7 @@ pub(super) fn show(visit: &Visit, view: &DeviceView) -> Markup {
                             (Form::new("remove-key", "Remove").on(handle(key)).confirm("Remove this key?", "A connection that signed in with it is closed at once."))
                         }
                     }
-                    pre.payload { (key.pem.trim()) }
+                    pre.payload.pem { (key.pem.trim()) }
                 }
             }
         }

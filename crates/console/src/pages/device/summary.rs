@@ -8,7 +8,7 @@ use crate::pages::activity;
 use crate::ui::format::{relative, relative_or_never};
 use crate::ui::icons;
 use crate::ui::links::link;
-use crate::ui::widgets::{Tone, callout, card, empty, facts, live, snippet};
+use crate::ui::widgets::{Tone, callout, card, empty, facts, identifier, live, snippet};
 use crate::visit::Visit;
 
 const ENTRIES_SHOWN: usize = 5;
@@ -76,7 +76,7 @@ fn details(visit: &Visit, view: &DeviceView) -> Markup {
         ("Last ping", when(device.status.last_heartbeat)),
         ("Config sent", when(device.status.last_config_send)),
         ("Numeric id", html! { code { (device.num_id) } }),
-        ("Client id", html! { code { (name_of(view)) } }),
+        ("Client id", identifier(&name_of(view))),
     ];
     if let Some((gateway, _)) = device.status.last_gateway.as_deref() {
         rows.push((
@@ -103,13 +103,11 @@ fn telemetry(visit: &Visit, name: &str) -> Markup {
 
 fn how_to_connect(visit: &Visit, view: &DeviceView) -> Markup {
     let (site, project, id) = (&visit.site, &visit.project, &view.device.id);
-    let algorithm =
-        view.device.settings.credentials.first().map_or("ES256".into(), |it| it.key.algorithm.to_string());
     let commands = format!(
-        "JWT=$(python3 -c 'import jwt, time; now = int(time.time()); print(jwt.encode(\n  \
-         {{\"aud\": \"{project}\", \"iat\": now, \"exp\": now + 3600}}, open(\"device.key\").read(), \"{algorithm}\"))')\n\
-         mosquitto_pub -h {host} -p {port} --cafile ca.pem -u unused -P \"$JWT\" -q 1 \\\n  \
-         -i {name} \\\n  -t /devices/{id}/events -m hello",
+        "DEVICE={name}\n\
+         mosquitto_pub -h {host} -p {port} --cafile ca.pem -i \"$DEVICE\" \\\n  \
+         -u unused -P \"$(weirgate jwt \"$DEVICE\" --key-file device.key)\" \\\n  \
+         -q 1 -t /devices/{id}/events -m hello",
         host = site.hostname,
         port = site.mqtt_port,
         name = name_of(view),
@@ -124,7 +122,7 @@ fn how_to_connect(visit: &Visit, view: &DeviceView) -> Markup {
     ];
     let body = html! {
         (facts(settings))
-        p { "To send a first event from a shell, with PyJWT and Mosquitto's client:" }
+        p { "To send a first event from a shell, with its private key in " code { "device.key" } ":" }
         (snippet(&commands))
     };
     card("Connect this device", html! { a.button href="/ca.pem" { "Download ca.pem" } }, body)

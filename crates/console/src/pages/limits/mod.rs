@@ -2,67 +2,57 @@
 
 mod forms;
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
 use maud::{Markup, html};
 use weirgate_gateway::quota::{Action, Kind, LimitId, Quota, Scope};
 use weirgate_gateway::registry::CustomLimit;
-use weirgate_gateway::{DeviceName, Permission, QuotaView, Refusal, Usage, UsageSubject};
+use weirgate_gateway::{Permission, QuotaView, Refusal, Usage, UsageSubject};
 
 pub(super) use self::forms::{action_field, submit};
 use super::consumers;
 use crate::ui::chart::Chart;
 use crate::ui::format::{amount, count};
 use crate::ui::icons;
-use crate::ui::links::{agent_label, limits_of_agent, link};
+use crate::ui::links::{agent_label, limits_of_agent};
 use crate::ui::widgets::{Tone, badge, card, empty, live, meter, table};
 use crate::visit::Visit;
 
 const USERS_SHOWN: u64 = 10;
-
-/// The usage that each kind of limit on the page is drawn against.
-struct Subjects {
-    /// The agent's, or the project's.
-    own: Usage,
-    /// On the project's page, that of the busiest agent.
-    busiest_agent: Option<Usage>,
-    /// The chosen or busiest user's, across the project and within the agent.
-    user: Option<Usage>,
-    user_of_agent: Option<Usage>,
-}
 
 /// `agent` is `None` for the project. `builtin` are the rates to chart besides the custom limits.
 pub(super) async fn show(visit: &Visit, agent: Option<&str>, builtin: &[Quota]) -> Result<Markup, Refusal> {
     let Visit { gateway, caller, project, .. } = visit;
     let all = gateway.project_settings(caller, project)?.limits;
     let users = gateway.top_users(caller, project, agent, consumers::ranking(visit), USERS_SHOWN).await?;
-    let user = visit.query.optional("user").or(users.first().map(|top| consumers::label(&top.subject)));
-    let subjects = Subjects::load(visit, agent, user).await?;
+    let subject = agent.map_or(UsageSubject::Tenant, |agent| UsageSubject::Agent(agent.into()));
+    let own = gateway.usage(caller, project, subject).await?;
 
     let is_here = |limit: &&CustomLimit| limit.agent.as_deref() == agent;
     let is_inherited =
         |limit: &&CustomLimit| agent.is_some() && limit.agent.is_none() && limit.scope != Scope::Tenant;
-    let mut cards = Vec::new();
+    let (mut cards, mut charted) = (Vec::new(), HashMap::new());
     for limit in all.iter().filter(is_here).chain(all.iter().filter(is_inherited)) {
-        cards.push(custom_card(visit, limit, &subjects, is_here(&limit))?);
+        let usage = match charted.entry((limit.scope, limit.dimension, limit.agent.is_some())) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => unknown.insert(usage_to_chart(visit, limit, agent, &own).await?),
+        };
+        cards.push(custom_card(visit, limit, usage.as_ref(), is_here(&limit))?);
     }
     let quotas = gateway.quotas(caller, project)?;
-    let users = match agent {
-        Some(agent) if DeviceName::parse(agent).is_some_and(|name| name.project == project) => {
-            consumers::users(visit, &users, &link(&format!("{agent}/limits")), "")
-        }
-        Some(agent) => consumers::users(visit, &users, &visit.link("/agents"), agent),
-        None => consumers::users(visit, &users, &visit.link("/tenant"), ""),
-    };
+    let users = consumers::users(&users, |user| visit.link_with(&[("user", user)]));
     let body = html! {
         @if cards.is_empty() {
             div.card { (empty(icons::GAUGE, "No custom limits", "A limit caps requests, bytes or tokens, and holds for live connections at once.")) }
         }
+        div.columns { @for card in cards { (card) } }
         div.columns {
-            @for card in cards { (card) }
-            @for view in quotas.iter().filter(|view| builtin.contains(&view.quota)) { (builtin_card(visit, view, &subjects.own)) }
+            (consumers::usage_card(visit, "Usage", &own))
+            (card("Users", "Choose one to chart it against per-user limits", users))
         }
         div.columns {
-            (consumers::usage_card(visit, "Usage", &subjects.own))
-            (card("Users", "Last 24 hours", users))
+            @for view in quotas.iter().filter(|view| builtin.contains(&view.quota)) { (builtin_card(visit, view, &own)) }
         }
         @if agent.is_none() { (limits_of_single_agents(visit, &all)) }
     };
@@ -75,7 +65,7 @@ pub(super) async fn show(visit: &Visit, agent: Option<&str>, builtin: &[Quota]) 
     })
 }
 
-/// `60 requests a minute`.
+/// `60 requests per minute`.
 pub(super) fn describe(limit: &CustomLimit) -> String {
     format!("{} per {}", amount(limit.limit, limit.dimension), limit.window)
 }
@@ -89,46 +79,38 @@ pub(super) fn action_badge(action: Action) -> Markup {
     }
 }
 
-impl Subjects {
-    async fn load(visit: &Visit, agent: Option<&str>, user: Option<&str>) -> Result<Self, Refusal> {
-        let Visit { gateway, caller, project, .. } = visit;
-        let usage = async |subject: Option<UsageSubject>| match subject {
-            Some(subject) => gateway.usage(caller, project, subject).await.map(Some),
-            None => Ok(None),
-        };
-        let own = agent.map_or(UsageSubject::Tenant, |agent| UsageSubject::Agent(agent.into()));
-        let of_agent = |(agent, user): (&str, &str)| UsageSubject::UserOfAgent {
-            agent: agent.into(),
-            user: user.into(),
-        };
-        Ok(Self {
-            own: gateway.usage(caller, project, own).await?,
-            busiest_agent: match agent {
-                Some(_) => None,
-                None => gateway.top_agents(caller, project, consumers::ranking(visit), 1).await?.pop(),
-            },
-            user: usage(user.map(|user| UsageSubject::User(user.into()))).await?,
-            user_of_agent: usage(agent.zip(user).map(of_agent)).await?,
-        })
-    }
-
-    fn counted_by(&self, limit: &CustomLimit) -> Option<&Usage> {
-        match limit.scope {
-            Scope::User if limit.agent.is_some() => self.user_of_agent.as_ref(),
-            Scope::User => self.user.as_ref(),
-            Scope::Agent if self.own.subject == UsageSubject::Tenant => self.busiest_agent.as_ref(),
-            _ => Some(&self.own),
+/// A limit that holds for each of many is drawn against the heaviest of them, or the chosen user.
+async fn usage_to_chart(
+    visit: &Visit,
+    limit: &CustomLimit,
+    agent: Option<&str>,
+    own: &Usage,
+) -> Result<Option<Usage>, Refusal> {
+    let (Visit { gateway, caller, project, .. }, ranking) = (visit, consumers::ranking_by(limit.dimension));
+    let user = match (limit.scope, visit.query.optional("user")) {
+        (Scope::User, Some(chosen)) => chosen.to_owned(),
+        (Scope::User, None) => match gateway.top_users(caller, project, agent, ranking, 1).await?.first() {
+            Some(heaviest) => consumers::label(&heaviest.subject).to_owned(),
+            None => return Ok(None),
+        },
+        (Scope::Agent, _) if agent.is_none() => {
+            return Ok(gateway.top_agents(caller, project, ranking, 1).await?.pop());
         }
-    }
+        _ => return Ok(Some(own.clone())),
+    };
+    let subject = match limit.agent.clone() {
+        Some(agent) => UsageSubject::UserOfAgent { agent, user },
+        None => UsageSubject::User(user),
+    };
+    gateway.usage(caller, project, subject).await.map(Some)
 }
 
 fn custom_card(
     visit: &Visit,
     limit: &CustomLimit,
-    subjects: &Subjects,
+    usage: Option<&Usage>,
     is_here: bool,
 ) -> Result<Markup, Refusal> {
-    let usage = subjects.counted_by(limit);
     let used = |usage: &Usage| {
         visit.gateway.used_of_limit(&visit.caller, &visit.project, limit.number, &usage.subject)
     };
@@ -168,7 +150,7 @@ fn builtin_card(visit: &Visit, view: &QuotaView, usage: &Usage) -> Markup {
     let chart = Chart { periods: &usage.periods, dimension, limit: Some((limit, window)), now: visit.now };
     let body = html! {
         p.about { code { (row.id) } span { "Built in" } (action_badge(view.setting.action)) }
-        div.now { span.muted { "It counts " (row.counts) ". The bars hold all accepted traffic." } }
+        p.hint { "It allows " (count(limit)) " " (row.counts) ". The bars count every accepted request." }
         (chart.draw())
     };
     let quotas = html! { a href={ (visit.link("/tenant/quotas")) "#" (row.id) } { "Quotas" } };
@@ -190,7 +172,7 @@ fn limits_of_single_agents(visit: &Visit, all: &[CustomLimit]) -> Markup {
     let rows = html! {
         @for (limit, agent) in all.iter().filter_map(|limit| Some((limit, limit.agent.as_ref()?))) {
             tr {
-                td { a.name href=(limits_of_agent(&visit.project, agent)) { (agent_label(agent)) } }
+                td { a.name href=(limits_of_agent(visit, agent)) { (agent_label(agent)) } }
                 td { (describe(limit)) " " (action_badge(limit.action)) }
                 td.minor { (coverage(limit)) }
                 td.minor { code { (LimitId::Custom(limit.number)) } }

@@ -9,7 +9,7 @@ use crate::fields::Fields;
 use crate::pages::limits::{action_badge, action_field};
 use crate::ui::format::{bytes, count};
 use crate::ui::forms::{Form, field, number};
-use crate::ui::widgets::{card, live, meter, table};
+use crate::ui::widgets::{card, identifier, live, meter, table};
 use crate::visit::{Done, Visit};
 
 pub(super) fn show(visit: &Visit) -> Result<Markup, Refusal> {
@@ -59,7 +59,7 @@ fn row(visit: &Visit, &QuotaView { quota, setting, default, usage }: &QuotaView)
     };
     html! {
         tr id=(row.id) {
-            td { code { (row.id) } " " (action_badge(setting.action)) small.details { (row.counts) } }
+            td { (identifier(row.id)) " " (action_badge(setting.action)) small.details { (row.counts) } }
             td.minor { @if let Some(used) = usage { small { (in_unit(quota, used)) } (meter(used, setting.limit)) } }
             td.number {
                 (in_unit(quota, setting.limit))

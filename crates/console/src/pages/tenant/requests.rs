@@ -11,7 +11,7 @@ use crate::fields::Fields;
 use crate::ui::format::relative;
 use crate::ui::forms::{Form, field, number, required_text, select};
 use crate::ui::icons;
-use crate::ui::widgets::{Tone, badge, card, empty, table};
+use crate::ui::widgets::{Tone, badge, card, empty, identifier, table};
 use crate::visit::{Done, Visit};
 
 pub(super) fn show(visit: &Visit, requests: &[IncreaseRequest]) -> Result<Markup, Refusal> {
@@ -32,7 +32,7 @@ pub(super) fn show(visit: &Visit, requests: &[IncreaseRequest]) -> Result<Markup
         @for request in requests.iter().rev() {
             tr {
                 td {
-                    code { (request.quota) }
+                    (identifier(request.quota.row().id))
                     p { (request.reason) }
                     small.details { span { "by " (request.requested_by) } (relative(request.time, visit.now)) }
                 }
