@@ -6,6 +6,7 @@ mod access;
 mod applications;
 mod bridges;
 mod cli;
+mod clients;
 mod console;
 mod delivery;
 mod device_manager;

@@ -48,7 +48,8 @@ impl Device {
     fn credentials(&self) -> (String, String) {
         let plan = &self.shared.plan;
         let jwt = plan.key.jwt(plan.project(), unix_now() + plan.clock_error, TOKEN_SECONDS);
-        (format!("{}/devices/{}", plan.registry, plan.ids[self.index]), jwt)
+        let id = &plan.ids[self.index];
+        (if plan.has_short_client_ids { id.clone() } else { format!("{}/devices/{id}", plan.registry) }, jwt)
     }
 
     /// The time between messages, and how many may be unacknowledged.

@@ -55,6 +55,8 @@ pub struct Plan {
     pub users: Vec<String>,
     /// How far the devices' clocks are off, in seconds.
     pub clock_error: i64,
+    /// Only the id is sent as the MQTT client id, for a broker that refuses slashes there.
+    pub has_short_client_ids: bool,
     /// How long a device waits before it connects again.
     pub retry: Duration,
 }
@@ -94,6 +96,7 @@ impl Plan {
             wants_acknowledgement: true,
             users: Vec::new(),
             clock_error: 0,
+            has_short_client_ids: false,
             retry: Duration::from_secs(1),
         }
     }

@@ -1,0 +1,171 @@
+//! A server under measurement, and Weirgate as one.
+
+use std::fmt::Write as _;
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, ensure};
+use tempfile::TempDir;
+use tokio::process::{Child, Command};
+use weirgate_client::fleet::Plan;
+use weirgate_client::{Admin, Connector, DeviceKey};
+use weirgate_quota::{Kind, Quota};
+
+pub(crate) const REGISTRY: &str = "projects/bench/locations/local/registries/fleet";
+pub(crate) const TOPIC: &str = "projects/bench/topics/events";
+pub(crate) const TOKEN: &str = "the-benchmarks-token";
+
+pub(crate) struct Server {
+    process: Child,
+    /// To the port that takes MQTT, HTTP or both.
+    pub(crate) connector: Connector,
+    pub(crate) folder: TempDir,
+}
+
+pub(crate) struct Weirgate {
+    pub(crate) server: Server,
+    pub(crate) admin: Admin,
+    pub(crate) endpoint: String,
+    /// All of its devices have this one.
+    pub(crate) key: DeviceKey,
+    cores: &'static str,
+}
+
+/// On the disk that holds the build: a temporary folder may be in memory, where a sync costs nothing.
+pub(crate) fn new_folder() -> Result<TempDir> {
+    Ok(tempfile::tempdir_in(beside_us("")?)?)
+}
+
+pub(crate) fn free_port() -> Result<u16> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+}
+
+fn beside_us(name: &str) -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.with_file_name(name))
+}
+
+pub(crate) fn pinned(cores: &str, program: impl Into<PathBuf>, folder: &TempDir) -> Command {
+    let mut command = Command::new("taskset");
+    command
+        .args(["-c", cores])
+        .arg(program.into())
+        .current_dir(folder)
+        .stdout(Stdio::null())
+        .kill_on_drop(true);
+    command
+}
+
+/// Asks until the answer is yes.
+pub(crate) async fn until(what: &str, seconds: u64, mut is_done: impl AsyncFnMut() -> bool) -> Result<()> {
+    let start = Instant::now();
+    while !is_done().await {
+        ensure!(start.elapsed().as_secs() < seconds, "{what} did not happen within {seconds} s");
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+    Ok(())
+}
+
+impl Server {
+    pub(crate) fn new(process: Child, connector: Connector, folder: TempDir) -> Self {
+        Self { process, connector, folder }
+    }
+
+    pub(crate) fn proc(&self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.process.id().unwrap_or_default()).into()
+    }
+
+    /// User plus system time.
+    pub(crate) fn cpu(&self) -> Result<Duration> {
+        let stat = std::fs::read_to_string(self.proc("stat"))?;
+        let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+        let ticks = fields.skip(11).take(2).map(str::parse::<u64>).sum::<Result<u64, _>>()?;
+        Ok(Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32)
+    }
+
+    /// `VmRSS` for now, or `VmHWM` for the peak.
+    pub(crate) fn kilobytes(&self, field: &str) -> Result<f64> {
+        let status = std::fs::read_to_string(self.proc("status"))?;
+        let line = status.lines().find(|line| line.starts_with(field)).context("the server has died")?;
+        Ok(line.split_whitespace().nth(1).unwrap_or_default().parse()?)
+    }
+}
+
+impl Weirgate {
+    /// With the devices `device-0` and so on.
+    pub(crate) async fn start(devices: usize) -> Result<Self> {
+        Self::start_with(devices, DeviceKey::new_es256()?, "0").await
+    }
+
+    pub(crate) async fn start_with(devices: usize, key: DeviceKey, cores: &'static str) -> Result<Self> {
+        let (folder, port, admin_port) = (new_folder()?, free_port()?, free_port()?);
+        let mut config = format!(
+            "mqtt_listen = '127.0.0.1:0'\nhttp_listen = '127.0.0.1:{port}'\nadmin_listen = {admin_port}\n\
+             log_level = 'error'\n[quotas]\n"
+        );
+        // Every quota is counted, and none refuses. The log quotas keep their defaults.
+        let is_raised = |quota: &Quota| match quota.row().kind {
+            Kind::Rate { .. } => !quota.row().id.starts_with("log_"),
+            _ => quota.row().adjustable,
+        };
+        for quota in Quota::ALL.into_iter().filter(is_raised) {
+            writeln!(config, "{quota} = 1000000000000")?;
+        }
+        std::fs::write(folder.path().join("weirgate.toml"), config)?;
+        let endpoint = format!("http://127.0.0.1:{admin_port}");
+        let admin = Admin::new(&endpoint, TOKEN, None)?;
+        let process = serve(&folder, cores, &admin).await?;
+        let connector = Connector::new(
+            "127.0.0.1",
+            port,
+            &std::fs::read_to_string(folder.path().join("data/certs/ca.pem"))?,
+        )?;
+        let mut gateway =
+            Self { server: Server::new(process, connector, folder), admin, endpoint, key, cores };
+        gateway.import(devices).await?;
+        // So that what the import left in memory is not counted.
+        gateway.restart().await?;
+        Ok(gateway)
+    }
+
+    pub(crate) fn plan(&self, devices: usize) -> Plan {
+        Plan::new(REGISTRY, "device", devices, self.key.clone())
+    }
+
+    /// Kills it, and says how long it then took to answer again.
+    pub(crate) async fn restart(&mut self) -> Result<Duration> {
+        self.server.process.kill().await?;
+        let start = Instant::now();
+        self.server.process = serve(&self.server.folder, self.cores, &self.admin).await?;
+        Ok(start.elapsed())
+    }
+
+    async fn import(&self, devices: usize) -> Result<()> {
+        let rows = (0..devices).map(|index| format!("device-{index},\"{}\"\n", self.key.public_pem));
+        let file = self.server.folder.path().join("fleet.csv");
+        std::fs::write(&file, String::from_iter(["id,public_key\n".to_owned()].into_iter().chain(rows)))?;
+        let mut command = pinned("1", beside_us("weirgate")?, &self.server.folder);
+        command.args([
+            "import",
+            "fleet.csv",
+            "--registry",
+            REGISTRY,
+            "--endpoint",
+            &self.endpoint,
+            "--token",
+            TOKEN,
+        ]);
+        let output = command.output().await?;
+        ensure!(output.status.success(), "the import failed: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(std::fs::remove_file(file)?)
+    }
+}
+
+async fn serve(folder: &TempDir, cores: &str, admin: &Admin) -> Result<Child> {
+    let mut command = pinned(cores, beside_us("weirgate")?, folder);
+    let process =
+        command.args(["serve", "--config", "weirgate.toml"]).env("WEIRGATE_ADMIN_TOKEN", TOKEN).spawn()?;
+    until("Weirgate's start", 60, async || admin.get("projects").await.is_ok()).await?;
+    Ok(process)
+}
