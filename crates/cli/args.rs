@@ -1,54 +1,82 @@
 //! The command line.
 
+use std::io::Write as _;
 use std::path::PathBuf;
 
 use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory as _, FromArgMatches as _, Parser, Subcommand};
+use clap_complete::Shell;
 use ipnet::IpNet;
 
+use crate::commands::RemoteCommand;
 use crate::config::{Address, LogFormat, LogLevel, parse_network};
+use crate::exit::{self, Exit};
+use crate::remote::{self, RemoteArgs};
 
 /// A self-hosted IoT gateway that takes the place of Google Cloud IoT Core.
 #[derive(Parser)]
-#[command(name = "weirgate", version)]
-struct Cli {
+#[command(name = "weirgate", version, after_help = exit::HELP)]
+pub(crate) struct Cli {
+    #[command(flatten)]
+    pub(crate) folder: FolderArgs,
+    #[command(flatten)]
+    pub(crate) remote: RemoteArgs,
     #[command(subcommand)]
-    command: Command,
+    pub(crate) command: Command,
 }
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Run the gateway
     Serve(ServeArgs),
+    #[command(flatten)]
+    Remote(RemoteCommand),
     /// Print the CA certificate that devices must trust
-    Ca(FolderArgs),
+    Ca,
     /// Print the owner's token
     Token {
-        #[command(flatten)]
-        folder: FolderArgs,
         /// Replace it first. A running gateway drops the old one within a second
         #[arg(long)]
         reset: bool,
     },
     /// Exit with 0 if the local gateway answers
-    Health(FolderArgs),
+    Health,
+    /// The settings of `serve`
+    #[command(subcommand)]
+    Config(ConfigCommand),
+    /// Print a script that completes commands in your shell
+    Completions { shell: Shell },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum ConfigCommand {
+    /// Read the settings and certificates as `serve` would, and show the result
+    Check {
+        /// The same as --config
+        file: Option<PathBuf>,
+        #[command(flatten)]
+        serve: Box<ServeArgs>,
+    },
+    /// Print a file that explains every setting
+    Example,
 }
 
 /// How a command finds the data folder.
 #[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Data folder")]
 pub(crate) struct FolderArgs {
     /// A TOML file of settings. Flags and the environment override it
-    #[arg(long, env = "WEIRGATE_CONFIG", value_name = "FILE")]
+    #[arg(long, global = true, env = "WEIRGATE_CONFIG", value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
     /// Where everything is stored [default: data]
-    #[arg(long, env = "WEIRGATE_DATA_DIR", value_name = "DIR")]
+    #[arg(long, global = true, env = "WEIRGATE_DATA_DIR", value_name = "DIR")]
     pub(crate) data_dir: Option<PathBuf>,
 }
 
 #[derive(Args, Clone, Default)]
 pub(crate) struct ServeArgs {
-    #[command(flatten)]
+    #[arg(skip)]
     pub(crate) folder: FolderArgs,
     /// A name or address by which devices reach this gateway, for its certificate. Repeatable
     #[arg(long, env = "WEIRGATE_HOSTNAME", value_name = "NAME", value_delimiter = ',')]
@@ -85,19 +113,41 @@ pub(crate) struct ServeArgs {
     pub(crate) log_level: Option<LogLevel>,
 }
 
+/// The flags that find a gateway go before or after any command, and stay out of the help of those
+/// that call none.
+fn definition() -> clap::Command {
+    let mut definition = Cli::command();
+    definition.build();
+    let hide =
+        |arg: clap::Arg| if arg.get_help_heading() == Some(remote::HEADING) { arg.hide(true) } else { arg };
+    for command in definition.get_subcommands_mut().filter(|it| !RemoteCommand::has_subcommand(it.get_name()))
+    {
+        *command = std::mem::take(command).mut_args(hide);
+    }
+    definition
+}
+
+pub(crate) fn print_completions(shell: Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "weirgate", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
+}
+
 /// Exits with 2, and one line that names the fault, if the command line is wrong.
-pub(crate) fn parse() -> Command {
-    Cli::try_parse().map(|cli| cli.command).unwrap_or_else(|error| {
-        if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
-            error.exit();
-        }
-        let text = error.to_string();
-        let lines = text
-            .lines()
-            .map(str::trim)
-            .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
-        let message = lines.filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ");
-        eprintln!("weirgate: {}", message.trim_start_matches("error: "));
-        std::process::exit(2)
-    })
+pub(crate) fn parse() -> Cli {
+    definition().try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches)).unwrap_or_else(
+        |error| {
+            if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+                error.exit();
+            }
+            let text = error.to_string();
+            let lines = text
+                .lines()
+                .map(str::trim)
+                .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+            let message = lines.filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ");
+            exit::report(&Exit::Usage.because(message.trim_start_matches("error: ")));
+            std::process::exit(Exit::Usage as i32)
+        },
+    )
 }

@@ -10,7 +10,7 @@ use crate::args::FolderArgs;
 use crate::config::Config;
 use crate::data_folder::{DataFolder, TOKEN_VARIABLE, read_if_present, token_from_environment};
 
-fn never_started(folder: &DataFolder) -> String {
+pub(crate) fn never_started(folder: &DataFolder) -> String {
     format!("no gateway has started in {}; run `weirgate serve`, or give its --data-dir", folder.0.display())
 }
 

@@ -129,6 +129,7 @@ impl Methods {
         self.rest("GET {name=PROJECT}/settings", limits::get_settings);
         self.rest("PATCH {name=PROJECT}/settings", limits::update_settings);
 
+        self.rest("GET {name=gateway}", operations::get_entrance);
         self.rest("GET {name=projects}", operations::list_projects);
         self.rest("GET {name=PROJECT}/tokens", operations::list_tokens);
         self.rest("POST {parent=PROJECT}/tokens", operations::create_token);

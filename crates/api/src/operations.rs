@@ -24,6 +24,11 @@ pub(crate) fn ids(name: &str) -> (&str, &str) {
     (name.split('/').nth(1).unwrap_or_default(), name.rsplit('/').next().unwrap_or_default())
 }
 
+pub(crate) async fn get_entrance(call: Call, _: Named) -> Result<Value, Refusal> {
+    let entrance = call.gateway.entrance(&call.caller);
+    Ok(json!({ "mqttPort": entrance.mqtt_port, "httpPort": entrance.http_port, "ca": entrance.ca }))
+}
+
 pub(crate) async fn list_projects(call: Call, _: Named) -> Result<Value, Refusal> {
     let write = |id| json!({ "name": format!("projects/{id}"), "id": id });
     Ok(json!({ "projects": call.gateway.projects(&call.caller).into_iter().map(write).collect::<Value>() }))

@@ -1,5 +1,6 @@
 //! The settings of `serve`: a flag wins over the environment, and that over the file.
 
+mod check;
 mod file;
 
 use std::io::IsTerminal as _;
@@ -11,7 +12,10 @@ use anyhow::{Context as _, Result};
 use ipnet::IpNet;
 use weirgate_gateway::Options;
 
+pub(crate) use self::check::check;
 use crate::args::{FolderArgs, ServeArgs};
+
+pub(crate) const EXAMPLE: &str = include_str!("example.toml");
 
 pub(crate) struct Config {
     pub(crate) data_dir: PathBuf,

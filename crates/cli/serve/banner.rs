@@ -6,6 +6,7 @@ use std::path::Path;
 use super::listener::Listener;
 use crate::config::Config;
 use crate::data_folder::{DataFolder, TOKEN_VARIABLE, token_from_environment};
+use crate::text::quoted;
 
 /// How the operator runs this program, where that is not simply its name. The image sets it.
 const COMMAND_VARIABLE: &str = "WEIRGATE_COMMAND";
@@ -20,6 +21,8 @@ pub(super) fn print(config: &Config, folder: &DataFolder, [mqtt, http, admin]: [
         Err(_) if folder.0 == Path::new("data") => (own_name(), String::new()),
         Err(_) => (own_name(), format!(" --data-dir {}", quoted(&folder.0.to_string_lossy()))),
     };
+    // A file in a container would be out of the operator's reach.
+    let key_flag = if std::env::var_os(COMMAND_VARIABLE).is_some() { " --key-file -" } else { "" };
     let token = match token_from_environment() {
         Some(_) => format!("${TOKEN_VARIABLE}"),
         None => format!("$({command} token{flag})"),
@@ -34,11 +37,14 @@ pub(super) fn print(config: &Config, folder: &DataFolder, [mqtt, http, admin]: [
   data   {data}
   names  {names} (add yours with --hostname)
 
-Next, get the owner's token and the CA that devices must trust, and make a registry:
+Next, in another terminal, make a registry and a device, or bring in a fleet with `import`:
+
+  {command} registries create fleet{flag}
+  {command} devices create pump --generate-key{key_flag}{flag}
+
+The console is at http://{local}/. It and the APIs take the owner's token:
 
   TOKEN={token}
-  {command} ca{flag} > ca.pem
-  curl -H \"authorization: Bearer $TOKEN\" -d '{{\"id\":\"fleet\"}}' http://{local}/v1/projects/demo/locations/local/registries
 
 ",
         version = env!("CARGO_PKG_VERSION"),
@@ -53,8 +59,4 @@ Next, get the owner's token and the CA that devices must trust, and make a regis
 
 fn own_name() -> String {
     quoted(&std::env::args_os().next().unwrap_or("weirgate".into()).to_string_lossy())
-}
-
-fn quoted(word: &str) -> String {
-    shlex::try_quote(word).map_or_else(|_| word.to_owned(), Into::into)
 }

@@ -38,9 +38,7 @@ pub(super) struct Certificates {
 
 impl Certificates {
     pub(super) fn open(folder: &DataFolder, config: &Config) -> Result<Arc<Self>> {
-        // The gateway's own files are no operator's, should the two folders be one.
-        let is_ours = config.certs_dir.canonicalize().ok() == folder.certificate("").canonicalize().ok();
-        let operators_dir = if is_ours { PathBuf::new() } else { config.certs_dir.clone() };
+        let operators_dir = operators_dir(folder, config);
         let files = read_files(&operators_dir)?;
         Ok(Arc::new(Self {
             own: own_pair(folder, &config.hostnames)?.into(),
@@ -91,10 +89,7 @@ impl Certificates {
     /// The soonest end of each kind, in Unix seconds.
     pub(super) fn expiries(&self) -> BTreeMap<&'static str, i64> {
         let (own, operators, mut expiries) = (self.own.load_full(), self.operators.load(), BTreeMap::new());
-        let named = operators
-            .iter()
-            .map(|pair| (if is_rsa(pair) { "rsa" } else { "ecdsa" }, pair))
-            .chain([("generated", &own)]);
+        let named = operators.iter().map(|pair| (kind(pair), pair)).chain([("generated", &own)]);
         for (name, expiry) in named.map(|(name, pair)| (name, expiry(&pair.cert[0]))) {
             expiries
                 .entry(name)
@@ -132,6 +127,21 @@ impl std::fmt::Debug for Certificates {
     }
 }
 
+/// The kind and the end, in Unix seconds, of each of the operator's pairs that `serve` would load.
+pub(crate) fn check_operators_certificates(config: &Config) -> Result<Vec<(&'static str, i64)>> {
+    let files = read_files(&operators_dir(&DataFolder(config.data_dir.clone()), config))?;
+    Ok(pair_up(&files)?.iter().map(|pair| (kind(pair), expiry(&pair.cert[0]))).collect())
+}
+
+/// The gateway's own files are no operator's, should the two folders be one.
+fn operators_dir(folder: &DataFolder, config: &Config) -> PathBuf {
+    let is_ours = config
+        .certs_dir
+        .canonicalize()
+        .is_ok_and(|it| folder.certificate("").canonicalize().ok() == Some(it));
+    if is_ours { PathBuf::new() } else { config.certs_dir.clone() }
+}
+
 /// In TLS 1.2 the suite, too, names the kind of key.
 fn can_use(hello: &ClientHello<'_>, pair: &CertifiedKey) -> bool {
     let suites = rustls::crypto::aws_lc_rs::ALL_CIPHER_SUITES.iter();
@@ -142,6 +152,10 @@ fn can_use(hello: &ClientHello<'_>, pair: &CertifiedKey) -> bool {
 
 fn is_rsa(pair: &CertifiedKey) -> bool {
     pair.key.algorithm() == SignatureAlgorithm::RSA
+}
+
+fn kind(pair: &CertifiedKey) -> &'static str {
+    if is_rsa(pair) { "rsa" } else { "ecdsa" }
 }
 
 fn expiry(certificate: &CertificateDer<'_>) -> i64 {

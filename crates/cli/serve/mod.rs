@@ -24,10 +24,11 @@ use weirgate_console::{Console, Site};
 use weirgate_gateway::quota::Quota;
 use weirgate_gateway::registry::Store;
 use weirgate_gateway::topics::Folder;
-use weirgate_gateway::{Bridge, Clock, Gateway, Lobby, Refusal};
+use weirgate_gateway::{Bridge, Clock, Entrance, Gateway, Lobby, Refusal};
 
 use self::admin::AdminDoor;
 use self::certificates::Certificates;
+pub(crate) use self::certificates::check_operators_certificates;
 use self::demo::Demo;
 use self::devices::DeviceDoors;
 use self::listener::Listener;
@@ -64,13 +65,22 @@ async fn serve(config: Config) -> Result<()> {
     let mqtt = Listener::bind("mqtt-listen", config.mqtt_listen)?;
     let http = Listener::bind("http-listen", config.http_listen)?;
     let admin = Listener::bind("admin-listen", config.admin_listen)?;
-    raise_file_limit(config.gateway.quotas.get(Quota::MqttConnectionsPerProject));
+    let connections = config.gateway.quotas.get(Quota::MqttConnectionsPerProject);
+    if let Some(open_files) = raise_file_limit(&config) {
+        tracing::warn!(
+            open_files,
+            connections,
+            "the open-file limit is below mqtt_connections_per_project; raise it (ulimit -n, LimitNOFILE)"
+        );
+    }
 
     let certificates = Certificates::open(&folder, &config)?;
     let gateway = open_gateway(&folder, &config).await?;
     let token = folder.owner_token()?.map_or_else(|| folder.new_owner_token(), Ok)?;
     gateway.set_owner_token(&token);
     gateway.note_certificates(certificates.expiries());
+    let ca = crate::text::read_text(&folder.certificate("ca.pem"))?;
+    gateway.note_entrance(Entrance { mqtt_port: mqtt.address.port(), http_port: http.address.port(), ca });
     folder.note_admin_address(admin.reachable_address())?;
 
     let (stopping, stopped) = (CancellationToken::new(), CancellationToken::new());
@@ -183,18 +193,12 @@ async fn watch_files(gateway: Arc<Gateway>, folder: DataFolder, certificates: Ar
     }
 }
 
-fn raise_file_limit(connections: u64) {
+/// Gives the open-file limit if it is still too low for that many connections.
+pub(crate) fn raise_file_limit(config: &Config) -> Option<u64> {
+    let connections = config.gateway.quotas.get(Quota::MqttConnectionsPerProject);
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    if let Some(open_files) =
-        getrlimit(Resource::Nofile).current.filter(|&limit| limit < connections.saturating_add(256))
-    {
-        tracing::warn!(
-            open_files,
-            connections,
-            "the open-file limit is below mqtt_connections_per_project; raise it (ulimit -n, LimitNOFILE)"
-        );
-    }
+    getrlimit(Resource::Nofile).current.filter(|&limit| limit < connections.saturating_add(256))
 }
 
 fn start_logging(config: &Config) {

@@ -2,15 +2,21 @@
 
 use std::time::Duration;
 
+use bytes::{Buf as _, Bytes, BytesMut};
+use futures_util::{Stream, stream};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Certificate, Client, Method, RequestBuilder, Response};
 use serde_json::Value;
+
+/// The largest message that a gateway can be set to take, as base64, and its attributes.
+const MAX_LINE_BYTES: usize = 24 << 20;
 
 #[derive(Clone)]
 pub struct Admin {
     http: Client,
     endpoint: String,
     token: String,
+    patience: Duration,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -46,11 +52,17 @@ impl Admin {
             http: builder.build()?,
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             token: token.to_owned(),
+            patience: Duration::ZERO,
         })
     }
 
     pub fn with_token(&self, token: &str) -> Self {
         Self { token: token.to_owned(), ..self.clone() }
+    }
+
+    /// A call that is over a rate is tried again, for as long as the waits add up to no more than this.
+    pub fn with_patience(&self, patience: Duration) -> Self {
+        Self { patience, ..self.clone() }
     }
 
     /// `path` follows `/v1/`, unless it starts with a slash. It is percent-encoded already.
@@ -85,10 +97,41 @@ impl Admin {
 
     /// A null `body` is left out.
     pub async fn call(&self, method: Method, path: &str, body: Value) -> Result<Value, AdminError> {
-        let request = self.request(method, path).header("content-type", "application/json");
-        let response =
-            Self::send(if body.is_null() { request } else { request.body(body.to_string()) }).await?;
-        serde_json::from_slice(&response.bytes().await?).map_err(|_| AdminError::NotAGateway(200))
+        let (body, mut patience) =
+            (Bytes::from(if body.is_null() { String::new() } else { body.to_string() }), self.patience);
+        loop {
+            let request = self.request(method.clone(), path).header("content-type", "application/json");
+            let error = match Self::send(request.body(body.clone())).await {
+                Ok(response) => return parse(&response.bytes().await?),
+                Err(error) => error,
+            };
+            let Some(delay) = error.retry_delay().filter(|delay| *delay <= patience) else {
+                return Err(error);
+            };
+            patience -= delay;
+            tokio::time::sleep(delay).await;
+        }
+    }
+
+    /// A reply that goes on, one JSON value a line.
+    pub async fn lines(
+        &self,
+        path: &str,
+    ) -> Result<impl Stream<Item = Result<Value, AdminError>> + use<>, AdminError> {
+        let response = Self::send(self.request(Method::GET, path)).await?;
+        Ok(stream::try_unfold((response, BytesMut::new()), async |(mut response, mut unread)| {
+            loop {
+                match unread.iter().position(|&byte| byte == b'\n') {
+                    Some(0) => unread.advance(1),
+                    Some(end) => return Ok(Some((parse(&unread.split_to(end))?, (response, unread)))),
+                    None if unread.len() > MAX_LINE_BYTES => return Err(AdminError::NotAGateway(200)),
+                    None => match response.chunk().await? {
+                        Some(chunk) => unread.extend_from_slice(&chunk),
+                        None => return Ok(None),
+                    },
+                }
+            }
+        }))
     }
 
     pub async fn get(&self, path: &str) -> Result<Value, AdminError> {
@@ -112,7 +155,18 @@ impl Admin {
     }
 }
 
+fn parse(json: &[u8]) -> Result<Value, AdminError> {
+    serde_json::from_slice(json).map_err(|_| AdminError::NotAGateway(200))
+}
+
 impl AdminError {
+    /// How long to wait, if the call was over a rate and waiting helps.
+    fn retry_delay(&self) -> Option<Duration> {
+        let Self::Refused { http_status: 429, error, .. } = self else { return None };
+        let delay = error["details"].as_array()?.iter().find_map(|detail| detail["retryDelay"].as_str())?;
+        Some(Duration::from_secs(delay.strip_suffix('s')?.parse::<u64>().ok()?.max(1)))
+    }
+
     /// The name of the `google.rpc.Code`, or nothing if the gateway did not answer.
     pub fn status(&self) -> &str {
         if let Self::Refused { status, .. } = self { status } else { "" }

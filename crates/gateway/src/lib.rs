@@ -48,7 +48,7 @@ pub use crate::clock::{Clock, Now};
 pub use crate::identity::{Agent, Bridge, Origin};
 pub use crate::ingest::{MessageKind, Stored, Upload};
 pub use crate::lobby::{Lobby, Visitor};
-pub use crate::metrics::{Health, ProjectCounters, ProjectReport, Traffic};
+pub use crate::metrics::{Entrance, Health, ProjectCounters, ProjectReport, Traffic};
 pub use crate::names::DeviceName;
 pub use crate::refusal::{Code, Reason, Refusal, RelayFault};
 pub use crate::requests::{Relay, Request};

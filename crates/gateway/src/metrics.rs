@@ -66,6 +66,7 @@ pub struct Health {
 
 #[derive(Default)]
 pub(crate) struct ProcessCounters {
+    entrance: Mutex<Entrance>,
     pub(crate) failed_sign_ins: [AtomicU64; 2],
     pub(crate) expired_messages: AtomicU64,
     pub(crate) disk_is_full: AtomicBool,
@@ -89,6 +90,15 @@ impl ProjectCounters {
     }
 }
 
+/// What a device needs in order to reach this gateway.
+#[derive(Clone, Debug, Default)]
+pub struct Entrance {
+    pub mqtt_port: u16,
+    pub http_port: u16,
+    /// The certificate of the gateway's own CA, as PEM.
+    pub ca: String,
+}
+
 impl Gateway {
     pub fn health(&self) -> Health {
         let upkeep = self.disk.load();
@@ -107,6 +117,15 @@ impl Gateway {
 
     pub fn note_certificates(&self, expiries: BTreeMap<&'static str, i64>) {
         *self.counters.certificates.lock() = expiries;
+    }
+
+    pub fn note_entrance(&self, entrance: Entrance) {
+        *self.counters.entrance.lock() = entrance;
+    }
+
+    /// Any operator may know this, as any device does.
+    pub fn entrance(&self, _: &Caller) -> Entrance {
+        self.counters.entrance.lock().clone()
     }
 
     /// The projects that `caller` belongs to: all for the owner, or the token's own.

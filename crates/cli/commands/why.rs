@@ -1,0 +1,104 @@
+use anyhow::Result;
+use clap::Args;
+use serde_json::{Value, json};
+use weirgate_client::{AdminError, encode_path};
+
+use crate::exit::Exit;
+use crate::output::{cell, cells, items, print_json, printable, say};
+use crate::remote::{Remote, project_of};
+
+#[derive(Args)]
+pub(crate) struct Why {
+    /// Without one, the refusals of the whole project, and of clients that named no known project
+    #[arg(value_name = "DEVICE")]
+    device: Option<String>,
+    /// At most this many entries
+    #[arg(long, short = 'n', value_name = "N", default_value = "20")]
+    limit: usize,
+}
+
+impl Why {
+    pub(super) async fn run(self, remote: &Remote) -> Result<()> {
+        let Some(device) = &self.device else { return self.refusals(remote).await };
+        let name = remote.device(device).await?;
+        let project = format!("projects/{}", project_of(&name));
+        let entries = self.history(remote, &project, &format!("device={}", encode_path(&name))).await?;
+        // Firmware that goes by an id which nobody registered has a history too.
+        let (device, connection) = match remote.get(&name, "").await {
+            Ok(device) => (device, remote.get(&name, "/connection").await?),
+            Err(error) if has_status(&error, "NOT_FOUND") && !entries.is_empty() => Default::default(),
+            Err(error) => return Err(error),
+        };
+        if remote.out.json {
+            print_json(&json!({ "device": device, "connection": connection, "entries": entries }))?;
+        } else {
+            say(format_args!("{} {}\n", printable(&name), standing(&device, &connection).join("\n")))?;
+            print_history(remote, &entries, "/gateway", "GATEWAY")?;
+        }
+        if device.is_null() {
+            return Err(
+                Exit::NotFound.because("the device is not registered; `weirgate devices create` does that")
+            );
+        }
+        Ok(())
+    }
+
+    async fn refusals(&self, remote: &Remote) -> Result<()> {
+        let mut entries = Vec::new();
+        for project in remote.projects().await? {
+            entries.extend(self.history(remote, &project, "status=DENIED").await?);
+        }
+        match self.history(remote, "projects/-", "status=DENIED").await {
+            Ok(strangers) => entries.extend(strangers),
+            // Only the owner sees these.
+            Err(error) if has_status(&error, "PERMISSION_DENIED") => {}
+            Err(error) => return Err(error),
+        }
+        entries.sort_by_key(|entry| std::cmp::Reverse(cell(&entry["time"])));
+        entries.truncate(self.limit);
+        print_history(remote, &entries, "/device", "DEVICE")
+    }
+
+    async fn history(&self, remote: &Remote, project: &str, filter: &str) -> Result<Vec<Value>> {
+        let page = remote.get(project, &format!("/activity?{filter}&pageSize={}", self.limit)).await?;
+        Ok(items(&page["entries"]).to_vec())
+    }
+}
+
+fn has_status(error: &anyhow::Error, status: &str) -> bool {
+    error.downcast_ref::<AdminError>().is_some_and(|error| error.status() == status)
+}
+
+fn standing(device: &Value, connection: &Value) -> Vec<String> {
+    let field = |name: &str| cell(&connection[name]);
+    let mut lines = vec![match () {
+        () if device.is_null() => return vec!["is not registered.".into()],
+        () if connection["online"] == true => format!("is online since {}.", field("connectTime")),
+        () if connection["disconnectTime"].is_string() => {
+            format!("is offline since {}: {}", field("disconnectTime"), field("disconnectReason"))
+        }
+        () => "has not connected over MQTT.".into(),
+    }];
+    lines.extend((device["blocked"] == true).then(|| "It is blocked.".into()));
+    lines.extend(items(&device["credentials"]).is_empty().then(|| "It has no key.".into()));
+    for (label, pointer) in [
+        ("Last event", "/lastEventTime"),
+        ("Last state", "/lastStateTime"),
+        ("Last config acknowledged", "/lastConfigAckTime"),
+        ("Last error", "/lastErrorStatus/message"),
+    ] {
+        lines.extend(device.pointer(pointer).map(|value| format!("{label}: {}", cell(value))));
+    }
+    lines
+}
+
+/// Newest first, with one more column of the caller's choice.
+fn print_history(remote: &Remote, entries: &[Value], pointer: &str, heading: &str) -> Result<()> {
+    let row = |entry: &Value| {
+        cells(entry, &["/time", "/eventType", "/status", "/count", "/address", pointer, "/message"])
+    };
+    Ok(remote
+        .out
+        .table(&format!("TIME\tEVENT\tSTATUS\tTIMES\tFROM\t{heading}\tMESSAGE"), &row)
+        .print(entries)?)
+}

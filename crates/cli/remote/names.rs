@@ -1,0 +1,152 @@
+//! From the ids that people type to resource names. What is left out is filled in where only one
+//! thing can be meant, and a whole name is always taken as it is.
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::Value;
+
+use super::Remote;
+use crate::exit::Exit;
+use crate::output::str_of;
+
+const REGISTRY: [&str; 3] = ["projects", "locations", "registries"];
+const FIRST_PROJECT: &str = "default";
+const DEFAULT_REGION: &str = "local";
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub(crate) struct DeviceArg {
+    /// An id, a numId, or projects/P/locations/L/registries/R/devices/D
+    #[arg(value_name = "DEVICE")]
+    id: Option<String>,
+    /// As gcloud has it.
+    #[arg(long, hide = true)]
+    device: Option<String>,
+}
+
+impl DeviceArg {
+    pub(crate) fn as_str(&self) -> &str {
+        self.id.as_deref().or(self.device.as_deref()).unwrap_or_default()
+    }
+}
+
+pub(crate) fn last_id(name: &str) -> &str {
+    name.rsplit('/').next().unwrap_or_default()
+}
+
+pub(crate) fn project_of(name: &str) -> &str {
+    name.split('/').nth(1).unwrap_or_default()
+}
+
+pub(crate) fn registry_of(device: &str) -> &str {
+    device.rsplit_once("/devices/").map_or(device, |(registry, _)| registry)
+}
+
+/// Whether `given` is a whole name. Anything else with a slash in it would address another resource.
+fn is_whole(given: &str, collections: &[&str]) -> Result<bool> {
+    let parts: Vec<_> = given.split('/').collect();
+    if parts.len() == 1 || (parts.len() == collections.len() * 2 && parts.iter().step_by(2).eq(collections)) {
+        return Ok(parts.len() > 1);
+    }
+    Err(Exit::Usage.because(format!("{given} must be an id, or have the form {}/*", collections.join("/*/"))))
+}
+
+fn ambiguous(candidates: &[String], noun: &str) -> anyhow::Error {
+    let more = if candidates.len() > 5 { ", …" } else { "" };
+    let some = candidates[..candidates.len().min(5)].join(", ");
+    Exit::Usage.because(format!("say which {noun} with --{noun}: {some}{more}"))
+}
+
+impl Remote {
+    /// The one that was given, or all that the token can see. Each is `projects/P`.
+    pub(crate) async fn projects(&self) -> Result<Vec<String>> {
+        let named_by_registry =
+            self.args.registry.as_deref().filter(|name| name.contains('/')).map(project_of);
+        if let Some(given) = self.args.project.as_deref().or(named_by_registry) {
+            is_whole(given, &["projects"])?;
+            return Ok(vec![format!("projects/{}", last_id(given))]);
+        }
+        let projects = self.all("projects", "", "projects").await?;
+        Ok(projects.iter().map(|project| str_of(&project["name"]).to_owned()).collect())
+    }
+
+    /// `projects/P`.
+    pub(crate) async fn project(&self) -> Result<String> {
+        let projects = self.projects().await?;
+        match &projects[..] {
+            [] => Ok(format!("projects/{FIRST_PROJECT}")),
+            [only] => Ok(only.clone()),
+            _ if self.args.registry.is_some() => {
+                Ok(format!("projects/{}", project_of(&self.registry().await?)))
+            }
+            _ => Err(ambiguous(&projects.iter().map(|it| last_id(it).into()).collect::<Vec<_>>(), "project")),
+        }
+    }
+
+    /// `projects/P/COLLECTION/ID`.
+    pub(crate) async fn in_project(&self, collection: &str, given: &str) -> Result<String> {
+        if is_whole(given, &["projects", collection])? {
+            return Ok(given.to_owned());
+        }
+        Ok(format!("{}/{collection}/{given}", self.project().await?))
+    }
+
+    /// Those in the given project and region, or in all.
+    pub(crate) async fn registries(&self) -> Result<Vec<Value>> {
+        let (mut registries, region) = (Vec::new(), self.args.region.as_deref().unwrap_or("-"));
+        for project in self.projects().await? {
+            let location = format!("{project}/locations/{region}");
+            registries.extend(self.all(&location, "/registries", "deviceRegistries").await?);
+        }
+        Ok(registries)
+    }
+
+    /// The one that `--registry` means.
+    pub(crate) async fn registry(&self) -> Result<String> {
+        self.existing_registry(self.args.registry.as_deref()).await
+    }
+
+    pub(crate) async fn existing_registry(&self, given: Option<&str>) -> Result<String> {
+        let given = given.or(self.args.registry.as_deref());
+        self.find_registry(given).await?.ok_or_else(|| {
+            let (which, id) = given.map_or((String::new(), "ID"), |id| (format!(" called {id}"), id));
+            Exit::NotFound
+                .because(format!("there is no registry{which}; `weirgate registries create {id}` makes it"))
+        })
+    }
+
+    pub(crate) async fn find_registry(&self, given: Option<&str>) -> Result<Option<String>> {
+        if let Some(given) = given {
+            if is_whole(given, &REGISTRY)? {
+                return Ok(Some(given.to_owned()));
+            }
+            // A token with rights on one registry alone may not list them.
+            if let Some((project, region)) = self.args.project.as_deref().zip(self.args.region.as_ref()) {
+                return Ok(Some(format!(
+                    "projects/{}/locations/{region}/registries/{given}",
+                    last_id(project)
+                )));
+            }
+        }
+        let registries = self.registries().await?;
+        let fitting = registries.iter().filter(|registry| given.is_none_or(|id| registry["id"] == id));
+        let mut names: Vec<_> = fitting.map(|registry| str_of(&registry["name"]).to_owned()).collect();
+        if names.len() > 1 { Err(ambiguous(&names, "registry")) } else { Ok(names.pop()) }
+    }
+
+    /// The name of a registry that need not exist.
+    pub(crate) async fn new_registry(&self, given: &str) -> Result<String> {
+        if is_whole(given, &REGISTRY)? {
+            return Ok(given.to_owned());
+        }
+        let region = self.args.region.as_deref().unwrap_or(DEFAULT_REGION);
+        Ok(format!("{}/locations/{region}/registries/{given}", self.project().await?))
+    }
+
+    pub(crate) async fn device(&self, given: &str) -> Result<String> {
+        if is_whole(given, &["projects", "locations", "registries", "devices"])? {
+            return Ok(given.to_owned());
+        }
+        Ok(format!("{}/devices/{given}", self.registry().await?))
+    }
+}
