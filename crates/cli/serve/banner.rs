@@ -42,9 +42,10 @@ Next, in another terminal, make a registry and a device, or bring in a fleet wit
   {command} registries create fleet{flag}
   {command} devices create pump --generate-key{key_flag}{flag}
 
-The console is at http://{local}/. It and the APIs take the owner's token:
+The console is at http://{local}/. It and the APIs take the owner's token, and devices must trust the CA:
 
   TOKEN={token}
+  {command} ca{flag} > ca.pem
 
 ",
         version = env!("CARGO_PKG_VERSION"),

@@ -2,6 +2,7 @@
 
 mod examples;
 mod python;
+mod quick_start;
 mod tools;
 
 use std::process::Stdio;

@@ -2,6 +2,7 @@
 
 mod catalogue;
 mod disk;
+mod formats;
 mod packets;
 mod rates;
 mod rig;

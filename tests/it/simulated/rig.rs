@@ -1,5 +1,6 @@
 use std::convert::Infallible;
 use std::net::Ipv4Addr;
+use std::path::Path;
 use std::sync::Arc;
 
 use hyper::server::conn::http1;
@@ -10,7 +11,7 @@ use weirgate_api::Api;
 use weirgate_client::Admin;
 use weirgate_gateway::quota::{Limits, Quota, Setting};
 use weirgate_gateway::registry::Store;
-use weirgate_gateway::topics::SimulatedDisk;
+use weirgate_gateway::topics::{Disk as _, SimulatedDisk};
 use weirgate_gateway::{Clock, Gateway, Lobby, Options, ProjectCounters, Visitor};
 
 use super::Wire;
@@ -55,6 +56,37 @@ impl Rig {
     pub(super) async fn after_power_cut(self) -> Self {
         let (disk, clock) = (self.disk.after_power_cut(1), Clock::simulated(self.unix_now()));
         Self::open(self.folder, disk, clock, self.key, Options::default()).await
+    }
+
+    /// Stops cleanly, and leaves its registry and topics in `folder`, as a data folder has them.
+    pub(super) async fn close_into(self, folder: &Path) {
+        self.gateway.close().await.unwrap();
+        std::fs::create_dir_all(folder.join("topics")).unwrap();
+        std::fs::copy(self.folder.path().join("registry.sqlite"), folder.join("registry.sqlite")).unwrap();
+        for name in self.disk.list().unwrap() {
+            let file = self.disk.open(&name).unwrap();
+            let mut bytes = vec![0; file.size().unwrap() as usize];
+            file.read_at(&mut bytes, 0).unwrap();
+            std::fs::write(folder.join("topics").join(name), bytes).unwrap();
+        }
+    }
+
+    /// Starts a minute after any rig that wrote `data`.
+    pub(super) async fn on_copy_of(data: &Path) -> Self {
+        let (folder, disk) = (tempfile::tempdir().unwrap(), SimulatedDisk::default());
+        std::fs::copy(data.join("registry.sqlite"), folder.path().join("registry.sqlite")).unwrap();
+        for entry in std::fs::read_dir(data.join("topics")).unwrap().map(Result::unwrap) {
+            let file = disk.create(entry.file_name().to_str().unwrap()).unwrap();
+            file.write_at(&std::fs::read(entry.path()).unwrap(), 0).unwrap();
+        }
+        Self::open(
+            folder,
+            disk,
+            Clock::simulated(START + 60),
+            DeviceKey::new_es256().unwrap(),
+            Options::default(),
+        )
+        .await
     }
 
     async fn open(
