@@ -3,13 +3,14 @@
 mod admin;
 mod authority;
 mod banner;
+mod batching;
 mod certificates;
 mod demo;
 mod devices;
 mod listener;
 mod tls;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow};
@@ -50,15 +51,16 @@ pub(crate) fn run(args: ServeArgs) -> Result<()> {
     let mut config = Config::load(args)?;
     let _demo_folder = config.demo.then(|| demo::isolate(&mut config)).transpose()?;
     start_logging(&config);
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().max_blocking_threads(64).enable_all().build()?;
-    let outcome = runtime.block_on(serve(config));
+    let (mut builder, opened) = (tokio::runtime::Builder::new_multi_thread(), Arc::new(OnceLock::new()));
+    batching::install(&mut builder, opened.clone());
+    let runtime = builder.max_blocking_threads(64).enable_all().build()?;
+    let outcome = runtime.block_on(serve(config, &opened));
     // A write that hangs on a dead disk must not keep the process alive.
     runtime.shutdown_timeout(Duration::from_secs(1));
     outcome
 }
 
-async fn serve(config: Config) -> Result<()> {
+async fn serve(config: Config, opened: &OnceLock<Arc<Gateway>>) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let folder = DataFolder(config.data_dir.clone());
     let _lock = folder.lock()?;
@@ -76,6 +78,7 @@ async fn serve(config: Config) -> Result<()> {
 
     let certificates = Certificates::open(&folder, &config)?;
     let gateway = open_gateway(&folder, &config).await?;
+    opened.get_or_init(|| gateway.clone());
     let token = folder.owner_token()?.map_or_else(|| folder.new_owner_token(), Ok)?;
     gateway.set_owner_token(&token);
     gateway.note_certificates(certificates.expiries());

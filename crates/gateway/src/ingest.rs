@@ -168,6 +168,7 @@ impl Gateway {
             (observed, state.profile.log_level.or(routes.settings.log_level) == Some(LogLevel::Debug))
         };
         actor.tally_for_gateway(amounts, now);
+        self.pulse.count_message();
 
         let relayed_by = actor.gateway.as_ref().map(|gateway| (Attribute::GatewayId, gateway.id()));
         let both;

@@ -143,6 +143,11 @@ impl Gateway {
         self.pulse.stall(now.instant).is_some()
     }
 
+    /// Whether messages come so fast that it pays to let them gather.
+    pub fn is_busy(&self) -> bool {
+        self.pulse.is_busy()
+    }
+
     /// The limits of a project that has changed none.
     pub fn default_limits(&self) -> &Limits {
         &self.options.quotas

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -17,6 +18,7 @@ const STEP: Duration = Duration::from_millis(10);
 pub struct Lobby {
     capacity: usize,
     state: Mutex<State>,
+    is_closed: AtomicBool,
 }
 
 #[derive(Default)]
@@ -26,7 +28,6 @@ struct State {
     /// Those that have not signed in, and when each came.
     waiting: HashMap<IpAddr, BTreeMap<u64, Instant>>,
     waiting_count: usize,
-    is_closed: bool,
 }
 
 /// One connection.
@@ -47,7 +48,7 @@ fn network(address: IpAddr) -> IpAddr {
 
 impl Lobby {
     pub fn new(capacity: usize) -> Arc<Self> {
-        Arc::new(Self { capacity: capacity.max(1), state: Mutex::default() })
+        Arc::new(Self { capacity: capacity.max(1), state: Mutex::default(), is_closed: false.into() })
     }
 
     /// When the lobby is full, the oldest from the heaviest network is dismissed.
@@ -62,7 +63,7 @@ impl Lobby {
                     state.all.insert(number, dismissed.clone());
                     state.waiting.entry(network(address)).or_default().insert(number, Instant::now());
                     state.waiting_count += 1;
-                    if state.is_closed {
+                    if self.is_closed.load(SeqCst) {
                         dismissed.cancel();
                     }
                     return Visitor { address, lobby: self.clone(), number, dismissed };
@@ -84,8 +85,8 @@ impl Lobby {
     /// Dismisses everyone, evenly over `spread`, and waits until they have left.
     pub async fn close(&self, spread: Duration) {
         let all: Vec<_> = {
-            let mut state = self.state.lock();
-            state.is_closed = true;
+            let state = self.state.lock();
+            self.is_closed.store(true, SeqCst);
             state.all.values().cloned().collect()
         };
         let steps = (spread.as_millis() / STEP.as_millis()).max(1) as usize;
@@ -130,6 +131,11 @@ impl Visitor {
     /// From now on only a shutdown dismisses it.
     pub fn signed_in(&self) {
         self.lobby.state.lock().stop_waiting(network(self.address), self.number);
+    }
+
+    /// Until it is, no connection that has signed in is dismissed. This is the cheaper to ask.
+    pub fn is_closing_time(&self) -> bool {
+        self.lobby.is_closed.load(SeqCst)
     }
 
     /// Ready when the connection should finish what it has in flight and close.

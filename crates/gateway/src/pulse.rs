@@ -1,6 +1,7 @@
-//! Noticing that the whole process stood still, so that devices are not blamed for it.
+//! How the process as a whole is doing: whether it is busy, and whether it stood still, which
+//! devices must not be blamed for.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use weirgate_quota::Instant;
@@ -11,12 +12,17 @@ pub(crate) const STALL: Duration = Duration::from_millis(100);
 /// What piled up during a stall has been read, or has stalled us anew, this long after it.
 const CATCHING_UP: Duration = Duration::from_secs(1);
 
+/// Of messages in one beat: 3,000 a second.
+const BUSY: u64 = 60;
+
 /// Times in nanoseconds; zero until there is one.
 #[derive(Default)]
 pub(crate) struct Pulse {
     last_beat: AtomicU64,
     stall_began: AtomicU64,
     stall_ended: AtomicU64,
+    messages: AtomicU64,
+    is_busy: AtomicBool,
 }
 
 impl Pulse {
@@ -26,6 +32,15 @@ impl Pulse {
             self.stall_ended.store(now.as_nanos(), Relaxed);
         }
         self.last_beat.store(now.as_nanos(), Relaxed);
+        self.is_busy.store(self.messages.swap(0, Relaxed) >= BUSY, Relaxed);
+    }
+
+    pub(crate) fn count_message(&self) {
+        self.messages.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn is_busy(&self) -> bool {
+        self.is_busy.load(Relaxed)
     }
 
     /// When the present or just-ended stall began.

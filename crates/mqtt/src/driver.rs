@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt as _, ReadBuf};
+use tokio::task::coop::unconstrained;
 use weirgate_gateway::quota::Instant;
 use weirgate_gateway::{Clock, Gateway, Visitor};
 
@@ -40,7 +41,9 @@ pub async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
         for _ in 0..ROUNDS {
             let has_read = read(&mut connection, stream, clock, context);
             let now = clock.now();
-            if !is_dismissed && dismissed.as_mut().poll(context).is_ready() {
+            // This task's waker never changes, so what has been polled once need not be until it is due.
+            let may_be_dismissed = !has_signed_in || visitor.is_closing_time();
+            if !is_dismissed && may_be_dismissed && dismissed.as_mut().poll(context).is_ready() {
                 is_dismissed = true;
                 connection.handle_shutdown(now);
             }
@@ -59,14 +62,14 @@ pub async fn serve<S: AsyncRead + AsyncWrite + Unpin>(
             }
 
             // The deadline moves with every packet, so the timer is set only when it must fire sooner.
-            let deadline = connection.deadline();
-            if deadline < timer_is_for {
+            let deadline = connection.deadline().min(now.instant + LONGEST_SLEEP);
+            let is_reset = deadline < timer_is_for;
+            if is_reset {
                 timer_is_for = deadline;
-                timer
-                    .as_mut()
-                    .reset(tokio::time::Instant::now() + deadline.since(now.instant).min(LONGEST_SLEEP));
+                timer.as_mut().reset(tokio::time::Instant::now() + deadline.since(now.instant));
             }
-            let has_fired = timer_is_for != Instant::NEVER && timer.as_mut().poll(context).is_ready();
+            let has_fired = (is_reset || now.instant >= timer_is_for)
+                && pin!(unconstrained(timer.as_mut())).poll(context).is_ready();
             if has_fired {
                 timer_is_for = Instant::NEVER;
             }

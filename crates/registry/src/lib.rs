@@ -1,8 +1,8 @@
 //! Projects, registries, devices, tokens and history, in SQL.
 //!
-//! This crate stores and fetches; the rules about what may be stored are the gateway's. Queries keep
-//! to what SQLite and PostgreSQL share: BIGINT, TEXT and binary columns, and `$1` parameters. What
-//! is never searched by is kept as JSON.
+//! This crate stores and fetches; the rules about what may be stored are the gateway's. Tables keep
+//! to what SQLite and PostgreSQL share: BIGINT, TEXT and binary columns. What is never searched by is
+//! kept as JSON.
 
 mod activity;
 mod devices;

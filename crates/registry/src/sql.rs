@@ -89,12 +89,18 @@ impl Statement {
 
     /// Puts `VALUES (…), (…)` in the place of `{rows}`. The columns are `column1`, `column2` and so on.
     pub(crate) fn with_rows<const N: usize>(mut self, rows: &[[Parameter; N]]) -> Self {
-        let mut values = String::from("VALUES ");
+        // SQLite finds each numbered parameter by a search through all of them.
+        let (mut values, is_numbered) = (String::from("VALUES "), self.text.contains('$'));
         for (index, row) in rows.iter().enumerate() {
             values += if index == 0 { "(" } else { ", (" };
             for (column, parameter) in row.iter().enumerate() {
                 self.parameters.push(parameter.clone());
-                let _ = write!(values, "{}${}", if column == 0 { "" } else { ", " }, self.parameters.len());
+                values += if column == 0 { "" } else { ", " };
+                let _ = if is_numbered {
+                    write!(values, "${}", self.parameters.len())
+                } else {
+                    write!(values, "?")
+                };
             }
             values += ")";
         }

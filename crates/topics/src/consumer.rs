@@ -1,5 +1,6 @@
 //! Leasing messages from a subscription. Pull, streaming, push and MQTT all come through here.
 
+use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -7,6 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::log::Position;
 use crate::subscription::{Lease, MAX_LEASES};
 use crate::{AckId, Error, Message, Subscription, blocking};
 
@@ -103,23 +105,7 @@ impl Consumer {
                 return Ok(Vec::new());
             }
 
-            let (log, mut hint) = (subscription.topic.log.clone(), *position);
-            let stretches = blocking(move || {
-                let (mut stretches, mut count, mut bytes) = (Vec::new(), count, bytes);
-                for mut range in wanted {
-                    while !range.is_empty() && count > 0 && bytes > 0 {
-                        let stretch = log.read(range.clone(), hint, count, bytes)?;
-                        count -= stretch.messages.len();
-                        bytes = bytes.saturating_sub(stretch.messages.iter().map(Message::size).sum());
-                        hint = stretch.position;
-                        stretches.push((range.start..stretch.end, stretch.messages));
-                        range.start = stretch.end;
-                    }
-                }
-                Ok((stretches, hint))
-            });
-            let (stretches, hint) = stretches.await?;
-            *position = hint;
+            let stretches = self.read(wanted, &mut position, count, bytes).await?;
 
             let mut state = subscription.state.lock();
             if state.epoch != epoch {
@@ -153,6 +139,37 @@ impl Consumer {
                 return Ok(deliveries);
             }
         }
+    }
+
+    /// Some of `wanted`, which is not empty: ranges, each with the messages of it that still exist.
+    async fn read(
+        &self,
+        wanted: Vec<Range<u64>>,
+        position: &mut Position,
+        mut count: usize,
+        mut bytes: usize,
+    ) -> Result<Vec<(Range<u64>, Vec<Message>)>, Error> {
+        let log = self.subscription.topic.log.clone();
+        let recent = log.read_recent(wanted[0].clone(), count, bytes);
+        if let Some(last) = recent.last() {
+            return Ok(vec![(wanted[0].start..last.number + 1, recent)]);
+        }
+        let (mut stretches, mut hint) = (Vec::new(), *position);
+        (stretches, *position) = blocking(move || {
+            for mut range in wanted {
+                while !range.is_empty() && count > 0 && bytes > 0 {
+                    let stretch = log.read(range.clone(), hint, count, bytes)?;
+                    count -= stretch.messages.len();
+                    bytes = bytes.saturating_sub(stretch.messages.iter().map(Message::size).sum());
+                    hint = stretch.position;
+                    stretches.push((range.start..stretch.end, stretch.messages));
+                    range.start = stretch.end;
+                }
+            }
+            Ok((stretches, hint))
+        })
+        .await?;
+        Ok(stretches)
     }
 
     /// How many more messages and bytes this consumer may hold.

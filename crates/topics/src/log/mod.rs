@@ -1,6 +1,7 @@
 //! One topic's messages: the open batch, group commit, and the list of segments.
 
 mod read;
+mod recent;
 mod recover;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -36,6 +37,7 @@ pub(crate) struct Log {
     pub(crate) grew: Notify,
     failing: AtomicBool,
     writer: Mutex<Option<Writer>>,
+    recent: Mutex<recent::Recent>,
     /// Oldest first, and never empty once a message has been synced.
     segments: Mutex<VecDeque<Segment>>,
     /// By the segment's first number. Built on demand, and dropped when unused.
@@ -120,6 +122,8 @@ impl Log {
     async fn commit_batches(self: Arc<Self>) {
         let mut batch = Vec::new();
         loop {
+            // Whatever else is ready to run may add to this batch, and save a sync of its own.
+            tokio::task::yield_now().await;
             let (end, closed) = {
                 let mut open = self.open.lock();
                 std::mem::swap(&mut batch, &mut open.records);
@@ -136,6 +140,7 @@ impl Log {
             let Ok(written) = self.commit(batch, end).await else { return };
             batch = written;
             self.budget.synced(batch.len());
+            self.recent.lock().add(self.synced(), &batch);
             batch.clear();
             batch.shrink_to(1 << 20);
 
@@ -238,8 +243,10 @@ impl Log {
         self.disk.sync_names()
     }
 
-    /// Frees the indexes that were not used since the last call, but for the active segment's.
+    /// Frees the recent batches, and the indexes that were not used since the last call, but for
+    /// the active segment's.
     pub(crate) fn drop_idle_indexes(&self) {
+        *self.recent.lock() = Default::default();
         let active = self.segments.lock().back().map_or(0, |segment| segment.numbers.start);
         self.indexes.lock().retain(|&first, (_, used)| std::mem::take(used) || first >= active);
     }

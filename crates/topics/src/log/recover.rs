@@ -60,6 +60,7 @@ impl Log {
             grew: Default::default(),
             failing: false.into(),
             writer: None.into(),
+            recent: Default::default(),
             segments: segments.into(),
             indexes: Default::default(),
         });
