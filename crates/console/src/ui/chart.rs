@@ -31,6 +31,7 @@ impl Chart<'_> {
         let drawn_limit = limit.filter(|&limit| peak == 0 || limit / HEADROOM <= peak);
         let top = self.top(peak.max(drawn_limit.unwrap_or_default()));
         let (height, slot) = (|value| percent(value, top), 100.0 / BARS as f64);
+        let is_near = |value| limit.is_some_and(|limit| value > 0 && percent(value, limit) >= 90.0);
         let share = |value: f64| format!("{value:.2}%");
         let summary =
             format!("{} over 24 hours. The highest is {}.", self.meaning(), amount(peak, self.dimension));
@@ -47,8 +48,7 @@ impl Chart<'_> {
                         @let (time, width) = (utc(period.start * 1_000_000, "%H:%M UTC"), share(slot * 0.76));
                         @if value > 0 {
                             @let size = height(value).max(1.5);
-                            @let is_near = limit.is_some_and(|limit| percent(value, limit) >= 90.0);
-                            rect.bar.near[is_near] x=(x) y=(share(100.0 - size)) width=(width) height=(share(size)) {
+                            rect.bar.near[is_near(value)] x=(x) y=(share(100.0 - size)) width=(width) height=(share(size)) {
                                 title { (time) ": " (amount(value, self.dimension)) }
                             }
                         }
@@ -69,6 +69,7 @@ impl Chart<'_> {
                 }
                 figcaption {
                     span.key.bar { (self.meaning()) }
+                    @if is_near(peak) { span.key.near { "At 90% or more" } }
                     @if day.iter().any(|period| period.totals[3] > 0) { span.key.refused { "Refusals" } }
                     @if let Some(limit) = limit {
                         span.key.limit {

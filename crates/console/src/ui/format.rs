@@ -54,7 +54,8 @@ pub(crate) fn span(seconds: u64) -> String {
         ..60 => format!("{seconds} s"),
         60..3_600 => format!("{} min", seconds / 60),
         3_600..172_800 => format!("{} h", seconds / 3_600),
-        _ => counted(seconds / 86_400, "day"),
+        172_800..63_115_200 => counted(seconds / 86_400, "day"),
+_ => counted(seconds / 31_557_600, "year"),
     }
 }
 
@@ -130,6 +131,6 @@ mod tests {
     #[test]
     fn a_time_from_a_wild_token_is_no_fault() {
         assert_eq!(exact_time(i64::MAX), "out of range");
-        assert!(relative(i64::MIN, 1).into_string().contains("days ago"));
+        assert!(relative(i64::MIN, 1).into_string().contains("years ago"));
     }
 }

@@ -78,7 +78,7 @@ pub(crate) fn framed(visit: &Visit, page: Page, notice: Option<Markup>) -> Marku
                     (callout(Tone::Bad, html! { strong { "This page is out of date." } " " span #stale-cause {} }))
                 }
                 div #warnings.stack data-live { (storage::warnings(visit)) }
-                @if let Some(notice) = notice { (notice) }
+                @if let Some(notice) = notice { div.notice { (notice) } }
                 (page.content)
             }
         }

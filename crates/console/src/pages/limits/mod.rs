@@ -49,7 +49,7 @@ pub(super) async fn show(visit: &Visit, agent: Option<&str>, builtin: &[Quota]) 
         div.columns { @for card in cards { (card) } }
         div.columns {
             (consumers::usage_card(visit, "Usage", &own))
-            (card("Users", "Choose one to chart it against per-user limits", users))
+            (card("Users", "Last 24 hours", users))
         }
         div.columns {
             @for view in quotas.iter().filter(|view| builtin.contains(&view.quota)) { (builtin_card(visit, view, &own)) }

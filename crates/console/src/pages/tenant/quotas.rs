@@ -54,7 +54,7 @@ fn row(visit: &Visit, &QuotaView { quota, setting, default, usage }: &QuotaView)
     let rule =
         if row.adjustable { "The owner can raise it." } else { "Only the configuration file can raise it." };
     let fields = html! {
-        (field("Limit", format!("In {}. The default is {}. {rule}", row.counts, count(default)), number("limit", Some(setting.limit))))
+        (field("Limit", format!("The default is {} {}. {rule}", count(default), row.counts), number("limit", Some(setting.limit))))
         @if row.is_rate() { (action_field(setting.action)) }
     };
     html! {
