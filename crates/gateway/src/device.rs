@@ -11,7 +11,7 @@ use weirgate_topics::{Attribute, Attributes};
 use crate::identity::Proof;
 use crate::routes::LiveRegistry;
 use crate::session::{Link, Mail};
-use crate::usage::{Amounts, Tally};
+use crate::tally::{Amounts, Tally};
 use crate::{Now, Refusal};
 
 pub(crate) struct LiveDevice {

@@ -12,7 +12,7 @@ use weirgate_topics::{Attribute, Receipt, Topic};
 use crate::activity::{EventType, Note, Outcome};
 use crate::identity::Actor;
 use crate::names::{check_subfolder, check_user};
-use crate::usage::Amounts;
+use crate::tally::Amounts;
 use crate::{Bridge, Gateway, Now, Refusal};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -26,6 +26,7 @@ mod requests;
 mod routes;
 mod session;
 mod states;
+mod tally;
 mod upkeep;
 mod usage;
 
@@ -96,8 +97,7 @@ pub struct Gateway {
     counters: metrics::ProcessCounters,
     disk: ArcSwap<Upkeep>,
     last_session: AtomicU64,
-    /// Held while statuses and usage are merged into the registry.
-    writing_behind: tokio::sync::Mutex<upkeep::Progress>,
+    writers: upkeep::Writers,
     subscriptions_changed: tokio::sync::Notify,
 }
 
@@ -124,7 +124,7 @@ impl Gateway {
             counters: Default::default(),
             disk: Default::default(),
             last_session: Default::default(),
-            writing_behind: Default::default(),
+            writers: Default::default(),
             subscriptions_changed: Default::default(),
             clock,
             budget,

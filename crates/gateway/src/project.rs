@@ -11,7 +11,7 @@ use weirgate_quota::{Census, Limit, LimitId, Limits, Quota, Setting, TenantLedge
 use weirgate_registry::{CustomLimit, ProjectSettings};
 
 use crate::metrics::ProjectCounters;
-use crate::usage::ProjectTallies;
+use crate::tally::ProjectTallies;
 
 const DEFAULT_BYTES_PER_TOKEN: u64 = 4;
 

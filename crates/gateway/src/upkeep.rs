@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio_util::sync::CancellationToken;
 use weirgate_quota::{Instant, LimitId, Subject};
-use weirgate_registry::{LongUsage, UnixMicros};
+use weirgate_registry::{LongUsage, UnixMicros, UsageKey};
 
 use crate::device::LiveDevice;
 use crate::project::as_limit;
-use crate::usage::{UNBOUNDED_KINDS, key};
+use crate::tally::{UNBOUNDED_KINDS, key};
 use crate::{Gateway, Refusal, pulse};
 
 /// How long a device's `last…Time` fields and usage may wait before they are written.
@@ -18,15 +19,36 @@ pub(crate) const WRITE_BEHIND: Duration = Duration::from_secs(60);
 /// One sweep writes at most this many devices, so a larger fleet's writes wait longer, not pile up.
 const DEVICES_PER_SWEEP: usize = 5_000;
 /// A reader waits for this many tallies to be written. With more, it sees them a minute late.
-const TALLIES_PER_READ: usize = 500;
+const TALLIES_PER_READ: usize = 100;
 const DAY: UnixMicros = 86_400_000_000;
 const ACTIVITY_KEPT: UnixMicros = 30 * DAY;
 const USAGE_NAMES_KEPT: u64 = 100_000;
 
 #[derive(Default)]
-pub(crate) struct Progress {
-    long_usage_written: Instant,
-    names_written: Instant,
+pub(crate) struct Writers {
+    /// Held while statuses and usage are merged into the registry. It holds when names last were.
+    pub(crate) usage: Mutex<Instant>,
+    /// Whether that merge is too large for a reader to wait for.
+    is_merging_many: watch::Sender<bool>,
+    /// Held while hour and day usage is saved. It holds when that last was.
+    long_usage: Mutex<Instant>,
+}
+
+impl Writers {
+    /// While this is held, no usage is on its way from memory to the registry. `None` if that
+    /// would mean waiting for a large merge.
+    pub(crate) async fn settled(&self) -> Option<MutexGuard<'_, Instant>> {
+        let mut is_merging_many = self.is_merging_many.subscribe();
+        tokio::select! {
+            biased;
+            settled = self.usage.lock() => Some(settled),
+            _ = is_merging_many.wait_for(|&many| many) => None,
+        }
+    }
+
+    fn note_merge_of(&self, tallies: usize) {
+        self.is_merging_many.send_replace(tallies > TALLIES_PER_READ);
+    }
 }
 
 impl Gateway {
@@ -55,7 +77,7 @@ impl Gateway {
             topics.map_err(Refusal::from),
             self.copy_states().await,
             self.write_long_usage().await,
-            self.write_behind(self.directory.loaded_devices(), None, true).await,
+            self.write_behind(self.directory.loaded_devices(), true).await,
             self.write_activity().await,
             self.topics.save_subscriptions().await.map_err(Refusal::from),
         ];
@@ -133,57 +155,47 @@ impl Gateway {
             project.state.lock().ledger.prune(now);
         }
         due.sort_unstable_by_key(|(at, _)| *at);
-        let with_names = now >= self.writing_behind.lock().await.names_written + WRITE_BEHIND;
+        let with_names = now >= *self.writers.usage.lock().await + WRITE_BEHIND;
         self.write_behind(
             due.into_iter().take(DEVICES_PER_SWEEP).map(|(_, device)| device).collect(),
-            None,
             with_names,
         )
         .await
     }
 
-    /// Brings a project's stored usage up to date, as far as that is quick, and `device`'s in any case.
-    pub(crate) async fn catch_up_usage(
-        &self,
-        project: &str,
-        device: Option<Arc<LiveDevice>>,
-    ) -> Result<(), Refusal> {
-        let mut devices = Vec::from_iter(device);
-        if devices.is_empty() && self.directory.devices.len() <= TALLIES_PER_READ {
-            devices = self.directory.loaded_devices();
+    /// Brings the stored usage that `among` would rank up to date, if that is quick.
+    pub(crate) async fn catch_up_ranking(&self, among: &UsageKey) -> Result<(), Refusal> {
+        let (Some(project), Some(_merging)) =
+            (self.directory.project(&among.project), self.writers.settled().await)
+        else {
+            return Ok(());
+        };
+        let mut fresh = project.state.lock().tallies.take_few(among, TALLIES_PER_READ, self.clock.now());
+        if among.kind == "device" && self.directory.devices.len() <= TALLIES_PER_READ {
+            let devices = self.directory.loaded_devices();
+            fresh.extend(devices.iter().filter_map(|device| device.take_usage(&mut device.state.lock())));
         }
-        let names = self.directory.project(project).map_or(0, |project| project.state.lock().tallies.names());
-        self.write_behind(devices, Some(project), names <= TALLIES_PER_READ).await
+        self.merge_usage(fresh).await
     }
 
-    /// Writes the status and usage of `devices`, and the usage of one project or of all.
-    async fn write_behind(
-        &self,
-        devices: Vec<Arc<LiveDevice>>,
-        only: Option<&str>,
-        with_names: bool,
-    ) -> Result<(), Refusal> {
-        let (mut progress, now) = (self.writing_behind.lock().await, self.clock.now());
+    /// Writes the status and usage of `devices`, and the usage of every project.
+    async fn write_behind(&self, devices: Vec<Arc<LiveDevice>>, with_names: bool) -> Result<(), Refusal> {
+        let (mut names_written, now) = (self.writers.usage.lock().await, self.clock.now());
         let (mut statuses, mut usage) = (Vec::new(), Vec::new());
         for device in &devices {
             let mut state = device.state.lock();
             if state.write_at.take().is_some() {
                 statuses.push((device.num_id, state.status.clone()));
-                let periods = state.tally.take();
-                usage.extend(
-                    (!periods.is_empty())
-                        .then(|| (key(&device.registry.project.id, "device", &device.name), periods)),
-                );
+                usage.extend(device.take_usage(&mut state));
             }
         }
-        for project in
-            self.directory.projects().iter().filter(|project| only.is_none_or(|id| id == project.id))
-        {
-            usage.append(&mut project.state.lock().tallies.take(&project.id, with_names));
+        for project in self.directory.projects() {
+            usage.append(&mut project.state.lock().tallies.take(&project.id, with_names, now));
         }
-        if with_names && only.is_none() {
-            progress.names_written = now.instant;
+        if with_names {
+            *names_written = now.instant;
         }
+        self.writers.note_merge_of(statuses.len().max(usage.len()));
         for chunk in statuses.chunks(1_000) {
             if let Err(error) = self.store.put_statuses(chunk).await {
                 devices.iter().for_each(|device| _ = device.state.lock().touch(now));
@@ -195,7 +207,7 @@ impl Gateway {
 
     /// Saves what hour and day limits have counted since the last call.
     pub async fn write_long_usage(&self) -> Result<(), Refusal> {
-        let (mut progress, now) = (self.writing_behind.lock().await, self.clock.now());
+        let (mut written, now) = (self.writers.long_usage.lock().await, self.clock.now());
         let mut rows = Vec::new();
         for project in self
             .directory
@@ -204,7 +216,7 @@ impl Gateway {
             .filter(|project| !project.policy.load().settings.limits.is_empty())
         {
             // A request reads the clock a moment before it is charged.
-            let since = progress.long_usage_written - Duration::from_secs(1);
+            let since = *written - Duration::from_secs(1);
             project.state.lock().ledger.long_usage(since, |subject, id, amounts| {
                 let LimitId::Custom(limit_number) = id else { return };
                 let (kind, name) = match &subject {
@@ -221,7 +233,7 @@ impl Gateway {
         if !rows.is_empty() {
             self.store.put_long_usage(&rows, now.unix).await?;
         }
-        progress.long_usage_written = now.instant;
+        *written = now.instant;
         Ok(())
     }
 
@@ -262,7 +274,8 @@ impl Gateway {
             }
         }
         let stale = self.store.stale_usage(now, DEVICES_PER_SWEEP as u64).await?;
-        let _merging = self.writing_behind.lock().await;
+        let _merging = self.writers.usage.lock().await;
+        self.writers.note_merge_of(stale.len());
         self.merge_usage(stale.into_iter().map(|key| (key, Vec::new())).collect()).await
     }
 }

@@ -1,19 +1,18 @@
 //! What each agent, user and tenant used in the last 24 hours.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use weirgate_registry::{Ranking, UnixMicros, UsageKey, UsageRow};
 
+use crate::device::LiveDevice;
+use crate::tally::{Taken, key};
 use crate::{Caller, DeviceName, Gateway, Now, Permission, Refusal};
 
 const PERIOD_SECONDS: i64 = 900;
 const PERIODS: i64 = 96;
-/// Between two writes, names past this many in one project are counted for the tenant only.
-const MAX_NAMES: usize = 20_000;
-/// The kinds whose names are made up by callers.
-pub(crate) const UNBOUNDED_KINDS: [&str; 3] = ["agent", "user", "user_of_agent"];
 
 /// Whose usage.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,116 +67,11 @@ impl From<Period> for StoredPeriod {
 impl Period {
     pub const SECONDS: i64 = PERIOD_SECONDS;
 
-    fn absorb(&mut self, other: &Self) {
+    pub(crate) fn absorb(&mut self, other: &Self) {
         self.totals = std::array::from_fn(|index| self.totals[index].saturating_add(other.totals[index]));
         self.peak_second = std::array::from_fn(|index| self.peak_second[index].max(other.peak_second[index]));
         self.peak_minute = std::array::from_fn(|index| self.peak_minute[index].max(other.peak_minute[index]));
     }
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Amounts([u64; 4]);
-
-impl Amounts {
-    pub(crate) const DENIED: Self = Self([0, 0, 0, 1]);
-
-    pub(crate) fn admitted(bytes: u64, tokens: u64) -> Self {
-        Self([1, bytes, tokens, 0])
-    }
-}
-
-/// One subject's usage since it was last written.
-#[derive(Default)]
-pub(crate) struct Tally {
-    periods: Vec<Period>,
-    second: i64,
-    in_second: [u64; 3],
-    in_minute: [u64; 3],
-}
-
-impl Tally {
-    pub(crate) fn add(&mut self, Amounts(totals): Amounts, now: Now) {
-        let second = now.unix_seconds();
-        let earlier = std::mem::replace(&mut self.second, second);
-        for (sums, is_new) in
-            [(&mut self.in_second, second != earlier), (&mut self.in_minute, second / 60 != earlier / 60)]
-        {
-            *sums = std::array::from_fn(|index| {
-                totals[index].saturating_add(if is_new { 0 } else { sums[index] })
-            });
-        }
-        let period = Period {
-            start: second - second % PERIOD_SECONDS,
-            totals,
-            peak_second: self.in_second,
-            peak_minute: self.in_minute,
-        };
-        match self.periods.last_mut() {
-            Some(last) if last.start == period.start => last.absorb(&period),
-            _ => {
-                self.periods.reserve_exact(1);
-                self.periods.push(period);
-            }
-        }
-    }
-
-    pub(crate) fn take(&mut self) -> Vec<Period> {
-        std::mem::take(&mut self.periods)
-    }
-}
-
-/// The tallies that are not kept with a device.
-#[derive(Default)]
-pub(crate) struct ProjectTallies {
-    tenant: Tally,
-    /// In the order of `UNBOUNDED_KINDS`.
-    named: [HashMap<Box<str>, Tally>; 3],
-    key: String,
-}
-
-impl ProjectTallies {
-    /// Counts for the tenant and the user.
-    pub(crate) fn add(&mut self, agent: &str, user: Option<&str>, amounts: Amounts, now: Now) {
-        self.tenant.add(amounts, now);
-        if let Some(user) = user {
-            self.key.clear();
-            self.key.extend([agent, "\n", user]);
-            add_named(&mut self.named[1], user, amounts, now);
-            add_named(&mut self.named[2], &self.key, amounts, now);
-        }
-    }
-
-    /// Counts for an agent that is no device.
-    pub(crate) fn add_agent(&mut self, agent: &str, amounts: Amounts, now: Now) {
-        add_named(&mut self.named[0], agent, amounts, now);
-    }
-
-    pub(crate) fn names(&self) -> usize {
-        self.named.iter().map(HashMap::len).sum()
-    }
-
-    pub(crate) fn take(&mut self, project: &str, with_names: bool) -> Vec<(UsageKey, Vec<Period>)> {
-        let mut taken = vec![(key(project, "tenant", ""), self.tenant.take())];
-        for (kind, tallies) in UNBOUNDED_KINDS.into_iter().zip(&mut self.named).filter(|_| with_names) {
-            // One that is still active stays, so that its peaks are not cut in two.
-            tallies.retain(|_, tally| !tally.periods.is_empty());
-            taken.extend(tallies.iter_mut().map(|(name, tally)| (key(project, kind, name), tally.take())));
-        }
-        taken.retain(|(_, periods)| !periods.is_empty());
-        taken
-    }
-}
-
-fn add_named(tallies: &mut HashMap<Box<str>, Tally>, name: &str, amounts: Amounts, now: Now) {
-    if let Some(tally) = tallies.get_mut(name) {
-        tally.add(amounts, now);
-    } else if tallies.len() < MAX_NAMES {
-        tallies.entry(name.into()).or_default().add(amounts, now);
-    }
-}
-
-pub(crate) fn key(project: &str, kind: &str, name: &str) -> UsageKey {
-    UsageKey { project: project.to_owned(), kind: kind.to_owned(), name: name.to_owned() }
 }
 
 impl Gateway {
@@ -189,9 +83,15 @@ impl Gateway {
     ) -> Result<Usage, Refusal> {
         self.allow(caller, Permission::ViewQuotas, project, None)?;
         let (key, device) = self.usage_key(project, &subject).await?;
-        self.catch_up_usage(project, device).await?;
-        let row = self.store.usage(&[key]).await?.pop();
-        Ok(self.read_usage(subject, row.as_ref()))
+        // The stored part is read first, so that a merge that overtakes us counts nothing twice.
+        let _settled = self.writers.settled().await;
+        let row = self.store.usage(std::slice::from_ref(&key)).await?.pop();
+        let unwritten = match (device, self.directory.project(project)) {
+            (Some(device), _) => device.state.lock().tally.periods.clone(),
+            (None, Some(project)) => project.state.lock().tallies.unwritten(&key),
+            (None, None) => Vec::new(),
+        };
+        Ok(self.read_usage(subject, row.as_ref(), unwritten))
     }
 
     /// Adds usage that happened elsewhere to the record. It counts against no limit.
@@ -204,7 +104,7 @@ impl Gateway {
     ) -> Result<(), Refusal> {
         caller.require_owner("add to the record of usage")?;
         let (key, _) = self.usage_key(project, subject).await?;
-        let _merging = self.writing_behind.lock().await;
+        let _merging = self.writers.usage.lock().await;
         self.merge_usage(vec![(key, periods)]).await
     }
 
@@ -213,7 +113,7 @@ impl Gateway {
         &self,
         project: &str,
         subject: &UsageSubject,
-    ) -> Result<(UsageKey, Option<std::sync::Arc<crate::device::LiveDevice>>), Refusal> {
+    ) -> Result<(UsageKey, Option<Arc<LiveDevice>>), Refusal> {
         Ok(match subject {
             UsageSubject::Tenant => (key(project, "tenant", ""), None),
             UsageSubject::User(user) => (key(project, "user", user), None),
@@ -291,11 +191,11 @@ impl Gateway {
     ) -> Result<Vec<Usage>, Refusal> {
         let (project, count) = (&among[0].project, count.min(100));
         self.allow(caller, Permission::ViewQuotas, project, None)?;
-        self.catch_up_usage(project, None).await?;
         let mut top = Vec::new();
         for key in among {
+            self.catch_up_ranking(key).await?;
             let rows = self.store.top_usage(key, by, count).await?;
-            top.extend(rows.iter().map(|row| self.read_usage(subject(&row.key.name), Some(row))));
+            top.extend(rows.iter().map(|row| self.read_usage(subject(&row.key.name), Some(row), Vec::new())));
         }
         top.retain(|usage| !usage.periods.is_empty());
         top.sort_by_key(|usage| std::cmp::Reverse(usage.totals[by as usize]));
@@ -308,7 +208,7 @@ impl Gateway {
         &self,
         project: &str,
         agent: &str,
-    ) -> Result<(String, Option<std::sync::Arc<crate::device::LiveDevice>>), Refusal> {
+    ) -> Result<(String, Option<Arc<LiveDevice>>), Refusal> {
         crate::names::check_label("agent", agent)?;
         let device = match DeviceName::parse(agent).filter(|name| name.project == project) {
             Some(name) => self.find_device(name).await?,
@@ -317,19 +217,19 @@ impl Gateway {
         Ok((device.as_ref().map_or(agent, |device| &device.name).to_owned(), device))
     }
 
-    fn read_usage(&self, subject: UsageSubject, row: Option<&UsageRow>) -> Usage {
-        let periods = merged(row, Vec::new(), self.clock.now());
+    fn read_usage(&self, subject: UsageSubject, row: Option<&UsageRow>, unwritten: Vec<Period>) -> Usage {
+        let periods = merged(row, unwritten, self.clock.now());
         Usage { subject, totals: totals(&periods), periods }
     }
 
-    /// Adds `fresh` to what is stored. The caller holds `writing_behind`.
-    pub(crate) async fn merge_usage(&self, fresh: Vec<(UsageKey, Vec<Period>)>) -> Result<(), Refusal> {
+    /// Adds `fresh` to what is stored. The caller holds `writers.usage`.
+    pub(crate) async fn merge_usage(&self, fresh: Vec<Taken>) -> Result<(), Refusal> {
         let now = self.clock.now();
         for chunk in fresh.chunks(1_000) {
             let stored =
                 self.store.usage(&chunk.iter().map(|(key, _)| key.clone()).collect::<Vec<_>>()).await?;
             let stored: HashMap<_, _> = stored.iter().map(|row| (&row.key, row)).collect();
-            let as_row = |(key, periods): &(UsageKey, Vec<Period>)| {
+            let as_row = |(key, periods): &Taken| {
                 let periods = merged(stored.get(key).copied(), periods.clone(), now);
                 let stale_at: UnixMicros =
                     periods.first().map_or(0, |first| first.start + PERIODS * PERIOD_SECONDS) * 1_000_000;

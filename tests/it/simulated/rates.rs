@@ -217,6 +217,26 @@ async fn usage_covers_the_last_24_hours() {
 }
 
 #[tokio::test]
+async fn reading_usage_cuts_no_peak_and_is_exact_among_many_agents() {
+    let rig = Rig::start().await;
+    let check = async |agent: &str| {
+        rig.admin.post("projects/farm:checkLimits", json!({ "agent": agent })).await.unwrap()
+    };
+    for _ in 0..3 {
+        check("polled").await;
+        for _ in 0..2 {
+            rig.admin.get("projects/farm/topConsumers").await.unwrap();
+        }
+    }
+    for number in 0..150 {
+        check(&format!("other-{number}")).await;
+    }
+    check("polled").await;
+    let usage = rig.admin.get("projects/farm/usage?agent=polled").await.unwrap();
+    assert_eq!(json!([usage["requests"], usage["periods"][0]["peakMinute"]["requests"]]), json!([4, 4]));
+}
+
+#[tokio::test]
 async fn no_flood_pushes_out_another_history() {
     let rig = Rig::start().await;
     let mut victim = rig.connect("victim", Version::V5).await;

@@ -55,7 +55,7 @@ pub(crate) fn span(seconds: u64) -> String {
         60..3_600 => format!("{} min", seconds / 60),
         3_600..172_800 => format!("{} h", seconds / 3_600),
         172_800..63_115_200 => counted(seconds / 86_400, "day"),
-_ => counted(seconds / 31_557_600, "year"),
+        _ => counted(seconds / 31_557_600, "year"),
     }
 }
 

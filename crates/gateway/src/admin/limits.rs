@@ -6,7 +6,7 @@ use weirgate_quota::{
 use weirgate_registry::{CustomLimit, ProjectSettings};
 
 use crate::activity::{EventType, Note, Outcome};
-use crate::usage::Amounts;
+use crate::tally::Amounts;
 use crate::{Caller, Gateway, Permission, Refusal, UsageSubject, names};
 
 const MAX_LIMITS: usize = 2_000;
