@@ -35,7 +35,7 @@ use self::devices::DeviceDoors;
 use self::listener::Listener;
 use crate::args::ServeArgs;
 use crate::config::{Config, LogFormat, LogLevel};
-use crate::data_folder::{DataFolder, read_if_present};
+use crate::data_folder::DataFolder;
 
 /// Connections that have not signed in yet, on the device ports together and on the admin port.
 const DEVICE_LOBBY: usize = 4_096;
@@ -90,11 +90,11 @@ async fn serve(config: Config, opened: &OnceLock<Arc<Gateway>>) -> Result<()> {
     let (device_lobby, admin_lobby) = (Lobby::new(DEVICE_LOBBY), Lobby::new(ADMIN_LOBBY));
     let devices =
         Arc::new(DeviceDoors::new(gateway.clone(), device_lobby.clone(), certificates.clone(), &config)?);
-    let site = describe_site(&config, &folder, [&mqtt, &http, &admin])?;
+    let site = describe_site(&config, &admin);
     let mut doors = tokio::task::JoinSet::new();
     if config.demo {
         let addresses @ [mqtt, http, _] = [&mqtt, &http, &admin].map(Listener::reachable_address);
-        doors.spawn(Demo::prepare(gateway.clone(), &token, &site.ca, [mqtt, http]).await?.run());
+        doors.spawn(Demo::prepare(gateway.clone(), &token, [mqtt, http]).await?.run());
         demo::print_banner(&token, addresses);
     } else {
         banner::print(&config, &folder, [&mqtt, &http, &admin]);
@@ -158,17 +158,13 @@ async fn open_gateway(folder: &DataFolder, config: &Config) -> Result<Arc<Gatewa
     gateway.map_err(with_cause).with_context(|| format!("cannot open {}", folder.0.display()))
 }
 
-fn describe_site(config: &Config, folder: &DataFolder, listeners: [&Listener; 3]) -> Result<Site> {
-    let [mqtt_port, http_port, admin_port] = listeners.map(|listener| listener.address.port());
+fn describe_site(config: &Config, admin: &Listener) -> Site {
     let hostname = config.hostnames.iter().find(|name| !name.starts_with('*'));
-    Ok(Site {
+    Site {
         hostname: hostname.map_or("localhost", String::as_str).to_owned(),
-        mqtt_port,
-        http_port,
-        admin_port,
-        ca: read_if_present(&folder.certificate("ca.pem"))?.unwrap_or_default(),
+        admin_port: admin.address.port(),
         is_demo: config.demo,
-    })
+    }
 }
 
 /// The operator may see what a client may not.

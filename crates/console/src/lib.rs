@@ -39,11 +39,7 @@ const MAX_STREAMS: usize = 64;
 pub struct Site {
     /// The name by which devices reach it.
     pub hostname: String,
-    pub mqtt_port: u16,
-    pub http_port: u16,
     pub admin_port: u16,
-    /// The certificate that devices must trust, as PEM.
-    pub ca: String,
     pub is_demo: bool,
 }
 
@@ -118,7 +114,7 @@ impl Console {
     ) -> Result<Reply, Refusal> {
         match route {
             Route::Home => Ok(reply::redirect(head, &ui::layout::landing(visit)?)),
-            Route::Ca => Ok(reply::download("ca.pem", self.site.ca.clone())),
+            Route::Ca => Ok(reply::download("ca.pem", self.gateway.entrance(&visit.caller).ca)),
             Route::Telemetry(device) => telemetry::stream(visit, device, session, &self.streams).await,
             _ => {
                 let page = route.show(visit).await?;

@@ -79,18 +79,14 @@ impl Demo {
     pub(super) async fn prepare(
         gateway: Arc<Gateway>,
         token: &str,
-        ca: &str,
+
         addresses: [SocketAddr; 2],
     ) -> Result<Self> {
+        let owner = gateway.operator(token)?;
+        let ca = &gateway.entrance(&owner).ca;
         let [mqtt, http] =
             addresses.map(|address| Connector::new(&address.ip().to_string(), address.port(), ca));
-        let demo = Self {
-            owner: gateway.operator(token)?,
-            gateway,
-            key: DeviceKey::new_es256()?,
-            mqtt: mqtt?,
-            http: http?,
-        };
+        let demo = Self { owner, gateway, key: DeviceKey::new_es256()?, mqtt: mqtt?, http: http? };
         demo.create_project().await?;
         demo.make_up_history().await?;
         Ok(demo)

@@ -103,18 +103,19 @@ fn telemetry(visit: &Visit, name: &str) -> Markup {
 
 fn how_to_connect(visit: &Visit, view: &DeviceView) -> Markup {
     let (site, project, id) = (&visit.site, &visit.project, &view.device.id);
+    let entrance = visit.gateway.entrance(&visit.caller);
     let commands = format!(
         "DEVICE={name}\n\
          mosquitto_pub -h {host} -p {port} --cafile ca.pem -i \"$DEVICE\" \\\n  \
          -u unused -P \"$(weirgate jwt \"$DEVICE\" --key-file device.key)\" \\\n  \
          -q 1 -t /devices/{id}/events -m hello",
         host = site.hostname,
-        port = site.mqtt_port,
+        port = entrance.mqtt_port,
         name = name_of(view),
     );
     let settings = [
-        ("MQTT over TLS", html! { code { (site.hostname) ":" (site.mqtt_port) } }),
-        ("HTTPS", html! { code { (site.hostname) ":" (site.http_port) } }),
+        ("MQTT over TLS", html! { code { (site.hostname) ":" (entrance.mqtt_port) } }),
+        ("HTTPS", html! { code { (site.hostname) ":" (entrance.http_port) } }),
         (
             "Password",
             html! { "A JWT with the audience " code { (project) } ", signed with the device's key" },
