@@ -32,6 +32,16 @@ pub(crate) enum Command {
     Serve(ServeArgs),
     #[command(flatten)]
     Remote(RemoteCommand),
+    /// Copy the data folder of this machine, while the gateway runs or not. The copy holds secrets
+    Backup {
+        /// The .tar.gz file to write, or - for standard output
+        file: PathBuf,
+    },
+    /// Fill an empty data folder from a backup
+    Restore {
+        /// What `backup` wrote, or - for standard input
+        file: PathBuf,
+    },
     /// Print the CA certificate that devices must trust
     Ca,
     /// Print the owner's token

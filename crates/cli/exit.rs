@@ -31,6 +31,12 @@ impl Exit {
         Failure(self, message.to_string()).into()
     }
 
+    /// Whether any other call would fail the same way.
+    pub(crate) fn is_about_the_gateway(error: &anyhow::Error) -> bool {
+        error.is::<AdminError>()
+            && matches!(status_of(error), "" | "UNAUTHENTICATED" | "UNAVAILABLE" | "INTERNAL")
+    }
+
     fn of(error: &AdminError) -> Self {
         match error.status() {
             "" => Self::Unreachable,
@@ -91,4 +97,9 @@ fn next_step(error: &AdminError) -> String {
         "RESOURCE_EXHAUSTED" => "`weirgate quotas list` shows the limits and their usage.".into(),
         _ => String::new(),
     }
+}
+
+/// The name of the `google.rpc.Code` with which the gateway refused, or nothing.
+pub(crate) fn status_of(error: &anyhow::Error) -> &str {
+    error.downcast_ref().map_or("", AdminError::status)
 }

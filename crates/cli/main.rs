@@ -1,10 +1,12 @@
 //! The `weirgate` command.
 
 mod args;
+mod backup;
 mod commands;
 mod config;
 mod data_folder;
 mod exit;
+mod import;
 mod local;
 mod output;
 mod remote;
@@ -30,6 +32,8 @@ fn run(Cli { folder, remote, command }: Cli) -> Result<()> {
         Command::Remote(command) => command.run(remote, &folder),
         Command::Ca => local::print_ca(&folder),
         Command::Token { reset } => local::print_token(&folder, reset),
+        Command::Backup { file } => backup::back_up(&folder, remote.endpoint.as_deref(), &file),
+        Command::Restore { file } => backup::restore(&folder, &file),
         Command::Health => local::check_health(&folder),
         Command::Config(args::ConfigCommand::Check { file, serve }) => {
             let folder = args::FolderArgs { config: file.or(folder.config), ..folder };

@@ -3,10 +3,16 @@
 
 use std::fmt::Display;
 use std::io::{self, Write as _};
+use std::path::Path;
+use std::time::Duration;
 
+use anyhow::{Context as _, Result, anyhow, ensure};
+use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::Value;
 use tabwriter::TabWriter;
 use weirgate_gateway::auth::decode_base64;
+
+use crate::text::is_dash;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Output {
@@ -94,6 +100,44 @@ fn write_fields(table: &mut impl io::Write, path: &str, value: &Value) -> io::Re
         }
         _ => writeln!(table, "{path}\t{}", cell(value)),
     }
+}
+
+/// A line on standard error that keeps being redrawn. Only a terminal gets it.
+pub(crate) fn progress() -> ProgressBar {
+    let line = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
+    line.enable_steady_tick(Duration::from_millis(200));
+    line
+}
+
+/// Has `write` fill a file that only its owner can read, or standard output for `-`. The file appears
+/// only once it is whole, so a failure leaves an older one of that name as it was.
+pub(crate) async fn write_whole<T>(
+    path: &Path,
+    write: impl AsyncFnOnce(&mut dyn io::Write) -> Result<T>,
+) -> Result<T> {
+    let fill = async |target: &mut dyn io::Write| {
+        let mut buffered = io::BufWriter::with_capacity(1 << 16, target);
+        let outcome =
+            write(&mut buffered).await.and_then(|outcome| Ok(buffered.flush().map(|()| outcome)?));
+        // As a message, so that a closed pipe does not pass for a reader who has had enough.
+        outcome.map_err(|error| if error.is::<io::Error>() { anyhow!("{error:#}") } else { error })
+    };
+    if is_dash(path) {
+        return fill(&mut io::stdout()).await;
+    }
+    let describe = || format!("cannot write {}", path.display());
+    ensure!(
+        path.metadata().map_or(true, |it| it.is_file()),
+        "{} is not a plain file; - is standard output",
+        path.display()
+    );
+    let folder = std::path::absolute(path)?.parent().map(Path::to_owned).with_context(describe)?;
+    let mut file = tempfile::NamedTempFile::new_in(&folder).with_context(describe)?;
+    let outcome = fill(&mut file).await?;
+    file.as_file().sync_all().with_context(describe)?;
+    file.persist(path).with_context(describe)?;
+    std::fs::File::open(folder)?.sync_all()?;
+    Ok(outcome)
 }
 
 pub(crate) fn say(line: impl Display) -> io::Result<()> {

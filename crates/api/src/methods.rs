@@ -9,7 +9,7 @@ use prost::Message;
 use serde_json::Value;
 use weirgate_gateway::Refusal;
 
-use crate::device_manager::{devices, iam, registries};
+use crate::device_manager::{devices, iam, import, registries};
 use crate::json::Json;
 use crate::pubsub::{pull, resources};
 use crate::{Call, limits, operations};
@@ -137,6 +137,7 @@ impl Methods {
         self.rest("GET {name=PROJECT}/activity", operations::list_activity);
         self.rest("GET {name=PROJECT}/usage", operations::get_usage);
         self.rest("GET {name=PROJECT}/topConsumers", operations::top_consumers);
+        self.rest("POST {name=REGISTRY}:import", import::import);
         self.rest("GET {name=DEVICE}/connection", operations::get_connection);
         self.rest("GET {name=REGISTRY}/presenceConfig", operations::get_presence_config);
         self.rest("PATCH {name=REGISTRY}/presenceConfig", operations::update_presence_config);

@@ -2,12 +2,14 @@
 
 mod credentials;
 mod devices;
+mod export;
 mod gateways;
 mod jwt;
 mod limits;
 mod messages;
 mod quotas;
 mod registries;
+mod simulate;
 mod subscriptions;
 mod tail;
 mod tokens;
@@ -19,6 +21,7 @@ use clap::Subcommand;
 use serde_json::Value;
 
 use crate::args::FolderArgs;
+use crate::import::Import;
 use crate::remote::{Remote, RemoteArgs};
 
 #[derive(Subcommand)]
@@ -52,6 +55,12 @@ pub(crate) enum RemoteCommand {
     Tail(tail::Tail),
     /// Show whether a device is online, and why it was refused or dropped
     Why(why::Why),
+    /// Bring in a fleet from gcloud, EMQX, CSV or `export`. Safe to run again
+    Import(Import),
+    /// Write out registries, devices, bindings and limits, for `import` to read
+    Export(export::Export),
+    /// Run a fleet of simulated devices against the gateway, and report the latency
+    Simulate(simulate::Simulate),
 }
 
 /// These stand at the top, and also under `devices` as in gcloud.
@@ -97,6 +106,9 @@ impl RemoteCommand {
             Self::Jwt(jwt) => jwt.run(args, folder).await,
             Self::Tail(tail) => tail.run(&remote(args)?).await,
             Self::Why(why) => why.run(&remote(args)?).await,
+            Self::Import(import) => import.run(&remote(args)?.for_bulk_work()).await,
+            Self::Export(export) => export.run(&remote(args)?.for_bulk_work()).await,
+            Self::Simulate(simulate) => simulate.run(&remote(args)?.for_bulk_work()).await,
         }
     }
 }

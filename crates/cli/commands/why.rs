@@ -1,9 +1,9 @@
 use anyhow::Result;
 use clap::Args;
 use serde_json::{Value, json};
-use weirgate_client::{AdminError, encode_path};
+use weirgate_client::encode_path;
 
-use crate::exit::Exit;
+use crate::exit::{Exit, status_of};
 use crate::output::{cell, cells, items, print_json, printable, say};
 use crate::remote::{Remote, project_of};
 
@@ -26,7 +26,7 @@ impl Why {
         // Firmware that goes by an id which nobody registered has a history too.
         let (device, connection) = match remote.get(&name, "").await {
             Ok(device) => (device, remote.get(&name, "/connection").await?),
-            Err(error) if has_status(&error, "NOT_FOUND") && !entries.is_empty() => Default::default(),
+            Err(error) if status_of(&error) == "NOT_FOUND" && !entries.is_empty() => Default::default(),
             Err(error) => return Err(error),
         };
         if remote.out.json {
@@ -51,7 +51,7 @@ impl Why {
         match self.history(remote, "projects/-", "status=DENIED").await {
             Ok(strangers) => entries.extend(strangers),
             // Only the owner sees these.
-            Err(error) if has_status(&error, "PERMISSION_DENIED") => {}
+            Err(error) if status_of(&error) == "PERMISSION_DENIED" => {}
             Err(error) => return Err(error),
         }
         entries.sort_by_key(|entry| std::cmp::Reverse(cell(&entry["time"])));
@@ -63,10 +63,6 @@ impl Why {
         let page = remote.get(project, &format!("/activity?{filter}&pageSize={}", self.limit)).await?;
         Ok(items(&page["entries"]).to_vec())
     }
-}
-
-fn has_status(error: &anyhow::Error, status: &str) -> bool {
-    error.downcast_ref::<AdminError>().is_some_and(|error| error.status() == status)
 }
 
 fn standing(device: &Value, connection: &Value) -> Vec<String> {

@@ -25,7 +25,7 @@ pub(crate) fn check(args: ServeArgs, as_json: bool) -> Result<()> {
         let date = time::OffsetDateTime::from_unix_timestamp(expiry)?.date();
         note(format_args!("{}: an {kind} certificate that ends on {date}", config.certs_dir.display()));
     }
-    if let Some(open_files) = raise_file_limit(&config) {
+    if let Some(open_files) = raise_file_limit(config.gateway.quotas.get(Quota::MqttConnectionsPerProject)) {
         note(format_args!(
             "The open-file limit of this shell, {open_files}, is below mqtt_connections_per_project."
         ));

@@ -11,14 +11,14 @@ use serde_json::Value;
 use url::{Host, Url};
 use weirgate_client::{Admin, AdminError, Method, encode_path};
 
-pub(crate) use self::names::{DeviceArg, last_id, project_of, registry_of};
+pub(crate) use self::names::{DeviceArg, SIMULATION_PROJECT, last_id, project_of, registry_of};
 use crate::args::FolderArgs;
 use crate::config::Config;
 use crate::data_folder::DataFolder;
 use crate::exit::Exit;
 use crate::local::never_started;
 use crate::output::{Output, Table, items};
-use crate::text::read_text;
+use crate::text::{quoted, read_text};
 
 pub(crate) const HEADING: &str = "Gateway and project";
 /// Enough for a script to update one device twice in a row, which is limited to once a second.
@@ -56,6 +56,8 @@ pub(crate) struct Remote {
     pub(crate) admin: Admin,
     pub(crate) out: Output,
     pub(crate) args: RemoteArgs,
+    /// Those that lead another command to this gateway, but for the token. Each follows a space.
+    pub(crate) flags: String,
     endpoint: Url,
 }
 
@@ -103,7 +105,13 @@ impl Remote {
             return Err(Exit::Usage.because("--ca must hold a certificate in PEM, as `weirgate ca` prints"));
         }
         let admin = Admin::new(endpoint.as_str(), &token, ca.as_deref())?.with_patience(PATIENCE);
-        Ok(Self { admin, out: Output { json: args.json }, args, endpoint })
+        let paths = [("ca", &args.ca), ("config", &folder.config), ("data-dir", &folder.data_dir)];
+        let paths =
+            paths.map(|(flag, path)| (flag, path.as_ref().map(|path| path.to_string_lossy().into_owned())));
+        let flags = [("endpoint", args.endpoint.clone())].into_iter().chain(paths);
+        let flags =
+            flags.filter_map(|(flag, value)| Some(format!(" --{flag} {}", quoted(&value?)))).collect();
+        Ok(Self { admin, out: Output { json: args.json }, args, flags, endpoint })
     }
 
     pub(crate) fn for_bulk_work(self) -> Self {

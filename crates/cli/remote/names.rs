@@ -11,6 +11,8 @@ use crate::output::str_of;
 
 const REGISTRY: [&str; 3] = ["projects", "locations", "registries"];
 const FIRST_PROJECT: &str = "default";
+/// Where `simulate` runs. It is meant only where it is named, so that a run makes no command ambiguous.
+pub(crate) const SIMULATION_PROJECT: &str = "simulation";
 const DEFAULT_REGION: &str = "local";
 
 #[derive(Args)]
@@ -67,7 +69,8 @@ impl Remote {
             return Ok(vec![format!("projects/{}", last_id(given))]);
         }
         let projects = self.all("projects", "", "projects").await?;
-        Ok(projects.iter().map(|project| str_of(&project["name"]).to_owned()).collect())
+        let is_meant = |project: &&Value| project["id"] != SIMULATION_PROJECT;
+        Ok(projects.iter().filter(is_meant).map(|project| str_of(&project["name"]).to_owned()).collect())
     }
 
     /// `projects/P`.

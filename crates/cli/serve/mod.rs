@@ -68,7 +68,7 @@ async fn serve(config: Config, opened: &OnceLock<Arc<Gateway>>) -> Result<()> {
     let http = Listener::bind("http-listen", config.http_listen)?;
     let admin = Listener::bind("admin-listen", config.admin_listen)?;
     let connections = config.gateway.quotas.get(Quota::MqttConnectionsPerProject);
-    if let Some(open_files) = raise_file_limit(&config) {
+    if let Some(open_files) = raise_file_limit(connections) {
         tracing::warn!(
             open_files,
             connections,
@@ -193,8 +193,7 @@ async fn watch_files(gateway: Arc<Gateway>, folder: DataFolder, certificates: Ar
 }
 
 /// Gives the open-file limit if it is still too low for that many connections.
-pub(crate) fn raise_file_limit(config: &Config) -> Option<u64> {
-    let connections = config.gateway.quotas.get(Quota::MqttConnectionsPerProject);
+pub(crate) fn raise_file_limit(connections: u64) -> Option<u64> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     getrlimit(Resource::Nofile).current.filter(|&limit| limit < connections.saturating_add(256))

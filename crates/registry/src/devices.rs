@@ -220,28 +220,6 @@ impl Store {
         Ok(owners.into_iter().filter(|(_, owner, _)| *owner == registry).map(|(.., id)| id).collect())
     }
 
-    /// Stores each device's settings, metadata and config, all or none.
-    pub async fn add_devices(&self, registry: u64, devices: &[Device]) -> Result<(), Error> {
-        let (mut rows, mut configs) = (Vec::new(), Vec::new());
-        for Device { num_id, id, settings, metadata, config, .. } in devices {
-            let is_gateway = settings.is_gateway == Some(true);
-            rows.push([
-                (*num_id).into(),
-                registry.into(),
-                id.into(),
-                is_gateway.into(),
-                json(settings)?,
-                json(metadata)?,
-            ]);
-            configs.extend(config.as_ref().map(|config| config.row(*num_id)));
-        }
-        let mut transaction = self.begin().await?;
-        for_rows(&mut transaction, "INSERT INTO devices {rows}", &rows).await?;
-        for_rows(&mut transaction, "INSERT INTO configs {rows}", &configs).await?;
-        count_devices(registry, rows.len() as i64).run(&mut *transaction).await?;
-        Ok(transaction.commit().await?)
-    }
-
     /// Stores the device's settings and metadata.
     pub async fn update_device(&self, device: &Device) -> Result<(), Error> {
         let statement = Statement::new("UPDATE devices SET settings = $2, metadata = $3 WHERE num_id = $1");
@@ -280,10 +258,8 @@ impl Store {
 
     /// Skips the devices that have been deleted since.
     pub async fn put_statuses(&self, statuses: &[(u64, DeviceStatus)]) -> Result<(), Error> {
-        let row = |(num_id, status): &(u64, DeviceStatus)| {
-            Ok([(*num_id).into(), status.is_online().into(), json(status)?])
-        };
-        let rows: Vec<_> = statuses.iter().map(row).collect::<Result<_, Error>>()?;
+        let rows: Vec<_> =
+            statuses.iter().map(|(num_id, status)| status_row(*num_id, status)).collect::<Result<_, _>>()?;
         let text = "INSERT INTO statuses SELECT given.* FROM ({rows}) AS given
                     WHERE EXISTS (SELECT 1 FROM devices WHERE num_id = given.column1)
                     ON CONFLICT (device) DO UPDATE SET online = excluded.online, status = excluded.status";
@@ -304,7 +280,11 @@ impl Store {
     }
 }
 
-fn count_devices(registry: u64, change: i64) -> Statement {
+pub(crate) fn status_row(num_id: u64, status: &DeviceStatus) -> Result<[Parameter; 3], Error> {
+    Ok([num_id.into(), status.is_online().into(), json(status)?])
+}
+
+pub(crate) fn count_devices(registry: u64, change: i64) -> Statement {
     Statement::new("UPDATE registries SET devices = devices + $2 WHERE number = $1")
         .with(registry)
         .with(change)

@@ -5,6 +5,7 @@
 //! kept as JSON.
 
 mod activity;
+mod bulk;
 mod devices;
 mod history;
 mod model;
@@ -16,10 +17,11 @@ mod usage;
 
 use std::path::Path;
 
-use sqlx::AnyPool;
 use sqlx::any::AnyPoolOptions;
+use sqlx::{AnyConnection, AnyPool, Connection as _};
 
 pub use activity::{ActivityQuery, ActivityRow};
+pub use bulk::DeviceWrite;
 pub use devices::{Detail, DeviceFilter, Page};
 pub use model::*;
 pub use usage::{LongUsage, Ranking, UsageKey, UsageRow};
@@ -48,10 +50,7 @@ pub enum Error {
 impl Store {
     /// Opens the SQLite file, creating or migrating it as needed.
     pub async fn open_sqlite(path: &Path) -> Result<Self, Error> {
-        sqlx::any::install_default_drivers();
-        let escaped: String =
-            path.as_os_str().as_encoded_bytes().iter().map(|byte| format!("%{byte:02x}")).collect();
-        let url = format!("sqlite:{escaped}?mode=rwc");
+        let url = sqlite_url(path, "rwc");
         let pool = |size| {
             let options = AnyPoolOptions::new().max_connections(size).test_before_acquire(false);
             options.idle_timeout(None).max_lifetime(None).after_connect(|connection, _| {
@@ -67,7 +66,14 @@ impl Store {
 
     /// Writes a consistent copy of the whole database to a new file, while it is in use.
     pub async fn copy_to(&self, path: &Path) -> Result<(), Error> {
-        sql::Statement::new("VACUUM INTO $1").with(path.to_string_lossy().as_ref()).run(&self.readers).await
+        sql::Statement::vacuum_into(path).run(&self.readers).await
+    }
+
+    /// As [`copy_to`](Self::copy_to), for a file that another process may have open. It migrates nothing.
+    pub async fn copy_sqlite(path: &Path, copy: &Path) -> Result<(), Error> {
+        let mut connection = AnyConnection::connect(&sqlite_url(path, "rw")).await?;
+        sql::Statement::vacuum_into(copy).run(&mut connection).await?;
+        Ok(connection.close().await?)
     }
 
     pub async fn close(&self) {
@@ -78,4 +84,11 @@ impl Store {
     async fn begin(&self) -> Result<sql::Transaction, Error> {
         Ok(self.writer.begin_with("BEGIN IMMEDIATE").await?)
     }
+}
+
+fn sqlite_url(path: &Path, mode: &str) -> String {
+    sqlx::any::install_default_drivers();
+    let escaped: String =
+        path.as_os_str().as_encoded_bytes().iter().map(|byte| format!("%{byte:02x}")).collect();
+    format!("sqlite:{escaped}?mode={mode}")
 }

@@ -82,6 +82,10 @@ impl Statement {
         Self { text: text.into(), parameters: Vec::new() }
     }
 
+    pub(crate) fn vacuum_into(path: &std::path::Path) -> Self {
+        Self::new("VACUUM INTO $1").with(path.to_string_lossy().as_ref())
+    }
+
     pub(crate) fn with(mut self, parameter: impl Into<Parameter>) -> Self {
         self.parameters.push(parameter.into());
         self

@@ -1,8 +1,13 @@
 //! The command line.
 
+mod backup;
+mod certificates;
 mod commands;
 mod finding;
+mod import;
+mod migration;
 mod settings;
+mod simulate;
 
 use std::path::Path;
 use std::process::Stdio;

@@ -3,6 +3,7 @@
 mod device_messages;
 pub(crate) mod devices;
 pub(crate) mod iam;
+pub(crate) mod import;
 pub(crate) mod registries;
 
 use google_iot::google::cloud::iot::v1 as iot;

@@ -69,7 +69,7 @@ pub(crate) async fn list(
     })
 }
 
-fn read(registry: &iot::DeviceRegistry, mask: &Mask) -> Result<RegistryPatch, Refusal> {
+pub(super) fn read(registry: &iot::DeviceRegistry, mask: &Mask) -> Result<RegistryPatch, Refusal> {
     let route = |config: &iot::EventNotificationConfig| EventRoute {
         subfolder: config.subfolder_matches.clone(),
         topic: config.pubsub_topic_name.clone(),

@@ -6,7 +6,6 @@ mod stats;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{StreamExt as _, TryStreamExt as _, stream};
 use serde_json::json;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
@@ -15,6 +14,8 @@ pub use self::stats::{Latencies, Stats, Totals};
 use crate::mqtt::Version;
 use crate::{Admin, AdminError, Connector, DeviceKey, encode_path};
 
+/// Devices in one call of `:import`.
+const REGISTERING: usize = 1_000;
 /// Handshakes under way at once.
 const CONNECTING: usize = 64;
 /// How long a stopped fleet waits for its last acknowledgements.
@@ -114,24 +115,37 @@ impl Plan {
         self.registry.split('/').nth(1).unwrap_or_default()
     }
 
-    /// Creates the registry if need be, and the devices. It waits out the project's rate of creates.
+    /// Creates the registry and the devices if need be, and gives the plan's key to those that exist.
     pub async fn register(&self, admin: &Admin) -> Result<(), AdminError> {
-        let (parent, id) = self.registry.rsplit_once('/').unwrap_or_default();
-        match admin.post(&encode_path(parent), json!({ "id": id })).await {
-            Err(error) if error.status() != "ALREADY_EXISTS" => return Err(error),
-            _ => {}
-        }
-        let path = format!("{}/devices", encode_path(&self.registry));
-        let create = async |id: String| loop {
-            match admin.post(&path, json!({ "id": id, "credentials": [self.key.credential()] })).await {
-                Err(AdminError::Refused { error, .. }) if error["details"][1]["retryDelay"].is_string() => {
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                }
-                outcome => return outcome.map(drop),
+        let (path, mut left) = (format!("{}:import", encode_path(&self.registry)), &self.ids[..]);
+        loop {
+            let device = |id| json!({ "id": id, "credentials": [self.key.credential()] });
+            let devices: Vec<_> = left.iter().take(REGISTERING).map(device).collect();
+            let reply = admin.post(&path, json!({ "devices": devices, "replaceKeys": true })).await?;
+            let outcomes = reply["devices"].as_array().ok_or(AdminError::NotAGateway(200))?;
+            if let Some((error, message)) = outcomes.iter().find_map(|it| Some((it, it["message"].as_str()?)))
+            {
+                let (http_status, status) = if error["quota"].is_string() {
+                    (429, "RESOURCE_EXHAUSTED")
+                } else {
+                    (400, "FAILED_PRECONDITION")
+                };
+                return Err(AdminError::Refused {
+                    http_status,
+                    status: status.into(),
+                    message: message.into(),
+                    error: error.clone(),
+                });
             }
-        };
-        let creates: Vec<_> = self.ids.iter().cloned().map(create).collect();
-        stream::iter(creates).buffer_unordered(8).try_collect().await
+            left = left.get(outcomes.len()..).unwrap_or_default();
+            if left.is_empty() {
+                return Ok(());
+            }
+            // Anyone but the owner is held to the project's rate of creates.
+            if outcomes.len() < devices.len() {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        }
     }
 }
 

@@ -43,23 +43,8 @@ impl Gateway {
         self.write(caller, "UnbindDeviceFromGateway", &format!("{parent}/devices/{device}"), unbind).await
     }
 
-    pub(super) async fn check_binding(
-        &self,
-        gateway: &LiveDevice,
-        device: &LiveDevice,
-    ) -> Result<(), Refusal> {
-        if !gateway.is_gateway {
-            return Err(Refusal::Precondition(format!(
-                "{} is not a gateway. Its gatewayType must be GATEWAY.",
-                gateway.id()
-            )));
-        }
-        if device.is_gateway {
-            return Err(Refusal::Precondition(format!(
-                "{} is a gateway, and cannot be bound to another.",
-                device.id()
-            )));
-        }
+    async fn check_binding(&self, gateway: &LiveDevice, device: &LiveDevice) -> Result<(), Refusal> {
+        check_pair((gateway.id(), gateway.is_gateway), (device.id(), device.is_gateway))?;
         let gateways = device.state.lock().gateways.clone();
         if !gateways.contains(&gateway.num_id) {
             let bound = self.store.count_bound_devices(gateway.num_id).await?;
@@ -70,7 +55,7 @@ impl Gateway {
         Ok(())
     }
 
-    pub(super) async fn add_binding(&self, gateway: &LiveDevice, device: &LiveDevice) -> Result<(), Refusal> {
+    async fn add_binding(&self, gateway: &LiveDevice, device: &LiveDevice) -> Result<(), Refusal> {
         self.store.bind(gateway.num_id, device.num_id, device.id()).await?;
         let gateways = &mut device.state.lock().gateways;
         gateways.extend((!gateways.contains(&gateway.num_id)).then_some(gateway.num_id));
@@ -94,4 +79,14 @@ impl Gateway {
         }
         Ok((self.existing_device(&registry, gateway).await?, self.existing_device(&registry, device).await?))
     }
+}
+
+/// Each is an id, and whether it is a gateway.
+pub(super) fn check_pair(gateway: (&str, bool), device: (&str, bool)) -> Result<(), Refusal> {
+    let fault = match (gateway, device) {
+        ((id, false), _) => format!("{id} is not a gateway. Its gatewayType must be GATEWAY."),
+        (_, (id, true)) => format!("{id} is a gateway, and cannot be bound to another."),
+        _ => return Ok(()),
+    };
+    Err(Refusal::Precondition(fault))
 }

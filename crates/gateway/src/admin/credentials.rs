@@ -5,6 +5,7 @@ use weirgate_quota::Quota;
 use weirgate_registry::{Authority, Credential, UnixMicros};
 
 use super::check_field;
+use crate::project::Project;
 use crate::routes::LiveRegistry;
 use crate::{Now, Refusal};
 
@@ -37,8 +38,8 @@ impl NewCredential {
 }
 
 /// Parses a device's credentials.
-pub(super) fn read(registry: &LiveRegistry, given: Vec<NewCredential>) -> Result<Vec<Credential>, Refusal> {
-    check_field(&registry.project, Quota::CredentialsPerDevice, "credentials", given.len())?;
+pub(super) fn read(project: &Project, given: Vec<NewCredential>) -> Result<Vec<Credential>, Refusal> {
+    check_field(project, Quota::CredentialsPerDevice, "credentials", given.len())?;
     given.into_iter().enumerate().map(|(index, credential)| credential.read(index)).collect()
 }
 

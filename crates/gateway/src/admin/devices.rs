@@ -3,7 +3,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use weirgate_quota::{Operation, Quota};
-use weirgate_registry::{AuthMethod, Detail, Device, DeviceFilter, LogLevel, Page, Version};
+use weirgate_registry::{AuthMethod, Detail, Device, DeviceFilter, DeviceWrite, LogLevel, Page, Version};
 
 use super::{NewCredential, Paging, check_field, credentials, no_such_device};
 use crate::activity::device_histories;
@@ -67,7 +67,7 @@ impl Gateway {
                 (self.registry_for(caller, Permission::CreateDevice, "parent", parent)?, self.clock.now());
             let project = &registry.project;
             let mut device =
-                new_device(&registry, id, patch, Version { number: 1, time: now.unix, data: config })?;
+                new_device(project, id, patch, Version { number: 1, time: now.unix, data: config })?;
             credentials::check_added(&registry, &device.settings.credentials, &[], now)?;
             if self.store.device(registry.number, id, Detail::default()).await?.is_some() {
                 return Err(Refusal::Exists(format!("The device {parent}/devices/{id}")));
@@ -79,7 +79,8 @@ impl Gateway {
             while device.num_id == 0 || !self.store.owners_of(&[device.num_id]).await?.is_empty() {
                 device.num_id = new_num_id();
             }
-            self.store.add_devices(registry.number, std::slice::from_ref(&device)).await?;
+            let write = DeviceWrite { device: device.clone(), gateways: Vec::new(), is_new: true };
+            self.store.put_devices(registry.number, &[write]).await?;
             registry.count_devices(1);
             // Loaded, so that its history begins with its creation.
             self.load_device(&registry, id).await?;
@@ -155,7 +156,7 @@ impl Gateway {
                 ));
             }
             let old = view.device.settings.credentials.clone();
-            apply(registry, &mut view.device, patch)?;
+            apply(&registry.project, &mut view.device, patch)?;
             credentials::check_added(registry, &view.device.settings.credentials, &old, self.clock.now())?;
             self.charge(Operation::UpdateDevice, &registry.project, None, Some(&live))?;
             self.store.update_device(&view.device).await?;
@@ -205,7 +206,12 @@ impl Gateway {
     }
 
     /// The stored status is written behind; one in memory is newer.
-    fn with_live_status(&self, registry: &LiveRegistry, mut device: Device, detail: Detail) -> DeviceView {
+    pub(super) fn with_live_status(
+        &self,
+        registry: &LiveRegistry,
+        mut device: Device,
+        detail: Detail,
+    ) -> DeviceView {
         if let Some(live) = detail.status.then(|| self.directory.loaded_by_number(device.num_id)).flatten() {
             device.status = live.state.lock().status.clone();
         }
@@ -227,24 +233,24 @@ pub(super) fn new_num_id() -> u64 {
 
 /// A valid device that has no `numId` yet.
 pub(super) fn new_device(
-    registry: &LiveRegistry,
+    project: &Project,
     id: &str,
     patch: DevicePatch,
     config: Version,
 ) -> Result<Device, Refusal> {
-    super::check_new_id(&registry.project, Quota::DeviceIdBytes, "device.id", id)?;
-    check_field(&registry.project, Quota::ConfigBytes, "config.binaryData", config.data.len())?;
+    super::check_new_id(project, Quota::DeviceIdBytes, "device.id", id)?;
+    check_field(project, Quota::ConfigBytes, "config.binaryData", config.data.len())?;
     let mut device = Device { id: id.to_owned(), config: Some(config), ..Device::default() };
     device.settings.is_gateway = patch.is_gateway;
-    apply(registry, &mut device, patch).map(|()| device)
+    apply(project, &mut device, patch).map(|()| device)
 }
 
-fn apply(registry: &LiveRegistry, device: &mut Device, patch: DevicePatch) -> Result<(), Refusal> {
+fn apply(project: &Project, device: &mut Device, patch: DevicePatch) -> Result<(), Refusal> {
     if let Some(given) = patch.credentials {
-        device.settings.credentials = credentials::read(registry, given)?;
+        device.settings.credentials = credentials::read(project, given)?;
     }
     if let Some(metadata) = patch.metadata {
-        check_metadata(&registry.project, &metadata)?;
+        check_metadata(project, &metadata)?;
         device.metadata = metadata;
     }
     let settings = &mut device.settings;

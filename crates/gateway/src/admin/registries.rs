@@ -1,4 +1,5 @@
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use weirgate_auth::Certificate;
@@ -47,36 +48,54 @@ impl Gateway {
         id: &str,
         patch: RegistryPatch,
     ) -> Result<RegistryView, Refusal> {
-        let name = format!("{parent}/registries/{id}");
         let create = async {
-            let [project, location] = names::parse("parent", parent, ["projects", "locations"])?;
-            caller.require(Permission::CreateRegistry, project, None)?;
-            let project = self.project_or_blank(project)?;
-            names::check_place("location", location)?;
-            super::check_new_id(&project, Quota::RegistryIdBytes, "deviceRegistry.id", id)?;
-            let settings = self.patched(caller, &project, &RegistrySettings::default(), patch)?;
-            if self.directory.registry(&name).is_some() {
-                return Err(Refusal::Exists(format!("The registry {name}")));
-            }
-            let neighbours = self.directory.registries_under(&format!("{parent}/")).len();
-            project.policy.load().limits.check(Quota::RegistriesPerProject, neighbours + 1)?;
+            let (project, new) = self.new_registry(caller, parent, id, patch)?;
             self.charge(Operation::ApiCreateOrDelete, &project, None, None)?;
-
-            self.establish(&project).await?;
-            let routes = self.resolve_routes(&project.id, settings.clone()).await?;
-            let number =
-                self.directory.registries.iter().map(|registry| registry.number).max().unwrap_or(0) + 1;
-            let stored = Registry {
-                number,
-                project: project.id.clone(),
-                location: location.into(),
-                id: id.into(),
-                settings,
-            };
-            self.store.add_registry(&stored).await?;
-            Ok(self.directory.add_registry(project, stored, routes, 0).view())
+            self.add_registry(project, new).await
         };
-        self.write(caller, "CreateDeviceRegistry", &name, create).await
+        self.write(caller, "CreateDeviceRegistry", &format!("{parent}/registries/{id}"), create).await
+    }
+
+    /// A registry that `caller` may add.
+    pub(super) fn new_registry(
+        &self,
+        caller: &Caller,
+        parent: &str,
+        id: &str,
+        patch: RegistryPatch,
+    ) -> Result<(Arc<Project>, Registry), Refusal> {
+        let [project, location] = names::parse("parent", parent, ["projects", "locations"])?;
+        caller.require(Permission::CreateRegistry, project, None)?;
+        let project = self.project_or_blank(project)?;
+        names::check_place("location", location)?;
+        super::check_new_id(&project, Quota::RegistryIdBytes, "deviceRegistry.id", id)?;
+        let settings = self.patched(caller, &project, &RegistrySettings::default(), patch)?;
+        let name = format!("{parent}/registries/{id}");
+        if self.directory.registry(&name).is_some() {
+            return Err(Refusal::Exists(format!("The registry {name}")));
+        }
+        let neighbours = self.directory.registries_under(&format!("{parent}/")).len();
+        project.policy.load().limits.check(Quota::RegistriesPerProject, neighbours + 1)?;
+        let number = self.directory.registries.iter().map(|registry| registry.number).max().unwrap_or(0) + 1;
+        let new = Registry {
+            number,
+            project: project.id.clone(),
+            location: location.into(),
+            id: id.into(),
+            settings,
+        };
+        Ok((project, new))
+    }
+
+    pub(super) async fn add_registry(
+        &self,
+        project: Arc<Project>,
+        new: Registry,
+    ) -> Result<RegistryView, Refusal> {
+        self.establish(&project).await?;
+        let routes = self.resolve_routes(&project.id, new.settings.clone()).await?;
+        self.store.add_registry(&new).await?;
+        Ok(self.directory.add_registry(project, new, routes, 0).view())
     }
 
     pub fn registry(&self, caller: &Caller, name: &str) -> Result<RegistryView, Refusal> {
@@ -116,11 +135,7 @@ impl Gateway {
                 self.patched(caller, &registry.project, &registry.routes.load_full().settings, patch)?;
             self.charge(Operation::UpdateRegistry, &registry.project, Some(&registry), None)?;
             self.replace_settings(&registry, settings).await?;
-            let devices = self.directory.loaded_devices();
-            devices
-                .iter()
-                .filter(|device| device.registry.number == registry.number)
-                .for_each(|device| device.change(|_| ()));
+            self.recheck_devices(&registry);
             Ok(registry.view())
         };
         self.write(caller, "UpdateDeviceRegistry", name, update).await
@@ -156,7 +171,16 @@ impl Gateway {
         Ok(())
     }
 
-    fn patched(
+    /// Has its connected devices look at its settings again.
+    pub(super) fn recheck_devices(&self, registry: &LiveRegistry) {
+        let devices = self.directory.loaded_devices();
+        devices
+            .iter()
+            .filter(|device| device.registry.number == registry.number)
+            .for_each(|device| device.change(|_| ()));
+    }
+
+    pub(super) fn patched(
         &self,
         caller: &Caller,
         project: &Project,
