@@ -50,7 +50,7 @@ pub(crate) enum Command {
         #[arg(long)]
         reset: bool,
     },
-    /// Exit with 0 if the local gateway answers
+    /// Exit with 0 if the gateway answers
     Health,
     /// The settings of `serve`
     #[command(subcommand)]

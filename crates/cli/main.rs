@@ -18,6 +18,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::args::{Cli, Command, ServeArgs};
+use crate::commands::RemoteCommand;
+use crate::exit::Exit;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -27,12 +29,22 @@ fn main() -> ExitCode {
 }
 
 fn run(Cli { folder, remote, command }: Cli) -> Result<()> {
+    let is_elsewhere = remote.endpoint.as_ref().is_some_and(|endpoint| !endpoint.trim().is_empty())
+        && folder.data_dir.is_none()
+        && folder.config.is_none();
     match command {
         Command::Serve(args) => serve::run(ServeArgs { folder, ..args }),
         Command::Remote(command) => command.run(remote, &folder),
+        Command::Ca if is_elsewhere => RemoteCommand::Ca.run(remote, &folder),
+        Command::Health if is_elsewhere => RemoteCommand::Health.run(remote.without_token(), &folder),
+        Command::Backup { .. } | Command::Restore { .. } | Command::Token { reset: true } if is_elsewhere => {
+            Err(Exit::Usage.because(
+                "this works on a data folder, not through --endpoint; run it there, with --data-dir",
+            ))
+        }
         Command::Ca => local::print_ca(&folder),
         Command::Token { reset } => local::print_token(&folder, reset),
-        Command::Backup { file } => backup::back_up(&folder, remote.endpoint.as_deref(), &file),
+        Command::Backup { file } => backup::back_up(&folder, &file),
         Command::Restore { file } => backup::restore(&folder, &file),
         Command::Health => local::check_health(&folder),
         Command::Config(args::ConfigCommand::Check { file, serve }) => {

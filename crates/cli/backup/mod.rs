@@ -32,12 +32,7 @@ struct Archive<'a> {
     bytes: u64,
 }
 
-pub(crate) fn back_up(args: &FolderArgs, endpoint: Option<&str>, path: &Path) -> Result<()> {
-    if endpoint.is_some_and(|it| !it.is_empty()) && args.data_dir.is_none() && args.config.is_none() {
-        return Err(Exit::Usage.because(
-            "backup reads a data folder, not --endpoint; run it on the gateway's machine, with --data-dir",
-        ));
-    }
+pub(crate) fn back_up(args: &FolderArgs, path: &Path) -> Result<()> {
     if is_dash(path) && io::stdout().is_terminal() {
         return Err(Exit::Usage
             .because("a terminal would garble the backup; redirect it, and give `docker compose exec` -T"));

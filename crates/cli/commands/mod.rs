@@ -22,6 +22,7 @@ use serde_json::Value;
 
 use crate::args::FolderArgs;
 use crate::import::Import;
+use crate::output::{json_line, say, str_of};
 use crate::remote::{Remote, RemoteArgs};
 
 #[derive(Subcommand)]
@@ -61,6 +62,11 @@ pub(crate) enum RemoteCommand {
     Export(export::Export),
     /// Run a fleet of simulated devices against the gateway, and report the latency
     Simulate(simulate::Simulate),
+    /// These two stand in for the local commands when an endpoint is given.
+    #[command(skip)]
+    Ca,
+    #[command(skip)]
+    Health,
 }
 
 /// These stand at the top, and also under `devices` as in gcloud.
@@ -106,6 +112,13 @@ impl RemoteCommand {
             Self::Jwt(jwt) => jwt.run(args, folder).await,
             Self::Tail(tail) => tail.run(&remote(args)?).await,
             Self::Why(why) => why.run(&remote(args)?).await,
+            Self::Ca => Ok(say(str_of(&remote(args)?.get("gateway", "").await?["ca"]).trim_end())?),
+            Self::Health => {
+                let remote = remote(args)?;
+                Ok(say(json_line(
+                    &remote.admin.get("/healthz").await.map_err(|error| remote.explain(error))?,
+                ))?)
+            }
             Self::Import(import) => import.run(&remote(args)?.for_bulk_work()).await,
             Self::Export(export) => export.run(&remote(args)?.for_bulk_work()).await,
             Self::Simulate(simulate) => simulate.run(&remote(args)?.for_bulk_work()).await,

@@ -70,6 +70,13 @@ pub(crate) struct Entrance {
     pub(crate) ca: String,
 }
 
+impl RemoteArgs {
+    /// For a path that is open to all.
+    pub(crate) fn without_token(self) -> Self {
+        Self { token: Some("none".into()), ..self }
+    }
+}
+
 impl Remote {
     pub(crate) fn find(mut args: RemoteArgs, folder: &FolderArgs) -> Result<Self> {
         // Compose passes a variable that is not set as an empty one.

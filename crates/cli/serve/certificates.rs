@@ -40,6 +40,9 @@ impl Certificates {
     pub(super) fn open(folder: &DataFolder, config: &Config) -> Result<Arc<Self>> {
         let operators_dir = operators_dir(folder, config);
         let files = read_files(&operators_dir)?;
+        if is_closed(&operators_dir) {
+            tracing::warn!(folder = %operators_dir.display(), "this user may not read the certificates' folder");
+        }
         Ok(Arc::new(Self {
             own: own_pair(folder, &config.hostnames)?.into(),
             operators: ArcSwap::from_pointee(pair_up(&files)?),
@@ -64,8 +67,10 @@ impl Certificates {
             }
         }
         // A failed read counts as a state of its own, so that it is reported once.
-        let (files, failure) = read_files(&self.operators_dir)
-            .map_or_else(|error| (Files::new(), Some(error)), |files| (files, None));
+        let (files, failure) = match read_files(&self.operators_dir) {
+            Ok(files) => (files, None),
+            Err(error) => (Files::from([(PathBuf::new(), error.to_string())]), Some(error)),
+        };
         if files == *seen {
             return is_due;
         }
@@ -129,8 +134,16 @@ impl std::fmt::Debug for Certificates {
 
 /// The kind and the end, in Unix seconds, of each of the operator's pairs that `serve` would load.
 pub(crate) fn check_operators_certificates(config: &Config) -> Result<Vec<(&'static str, i64)>> {
-    let files = read_files(&operators_dir(&DataFolder(config.data_dir.clone()), config))?;
-    Ok(pair_up(&files)?.iter().map(|pair| (kind(pair), expiry(&pair.cert[0]))).collect())
+    let folder = operators_dir(&DataFolder(config.data_dir.clone()), config);
+    if is_closed(&folder) {
+        bail!("this user may not read the certificates' folder, {}", folder.display());
+    }
+    Ok(pair_up(&read_files(&folder)?)?.iter().map(|pair| (kind(pair), expiry(&pair.cert[0]))).collect())
+}
+
+/// As certbot's folder is to all but root. It would otherwise pass for an empty one.
+fn is_closed(folder: &Path) -> bool {
+    std::fs::read_dir(folder).is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
 }
 
 /// The gateway's own files are no operator's, should the two folders be one.

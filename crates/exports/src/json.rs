@@ -9,9 +9,6 @@ use serde_json::Map;
 use crate::resources::{Resources, is_wrapped_list};
 use crate::source::{NOT_UTF_8, Place, Source, gave_up};
 
-/// Of what `Source` last read: an object that starts a line.
-const OBJECT_START: [u8; 2] = *b"\n{";
-
 pub(crate) fn is_start(head: &str) -> bool {
     head.trim_start().starts_with(['{', '[']) || head.contains("\n{") || head.contains("\n[")
 }
@@ -36,17 +33,25 @@ pub(crate) fn read(mut source: Source<'_>, mut resources: Resources<'_>) {
         if resources.is_stopped {
             return;
         }
-        // Objects one after another do not depend on each other, so reading goes on at the next.
+        // Values one after another do not depend on each other, so reading goes on at the next.
         // One that was cut short is noticed only there, and is named by its own line.
-        let line =
-            if place.last.get() == OBJECT_START { place.record_line.get().max(1) } else { place.line() };
+        let line = if opening(&place).is_empty() { place.line() } else { place.record_line.get().max(1) };
         let cause = explain(&error);
-        while place.last.get() != OBJECT_START && source.read(&mut [0]).is_ok_and(|size| size == 1) {}
-        if error.is_io() || place.last.get() != OBJECT_START {
+        while opening(&place).is_empty() && source.read(&mut [0]).is_ok_and(|size| size == 1) {}
+        if error.is_io() || opening(&place).is_empty() {
             return resources.fault(line, if error.is_eof() { cause } else { gave_up(cause) });
         }
         resources.fault(line, format!("{cause} Reading goes on at line {}.", place.line()));
-        unread = b"{";
+        unread = opening(&place);
+    }
+}
+
+/// The bracket that was read last, if it starts a line.
+fn opening(place: &Place) -> &'static [u8] {
+    match &place.last.get() {
+        b"\n{" => b"{",
+        b"\n[" => b"[",
+        _ => b"",
     }
 }
 

@@ -66,7 +66,7 @@ pub fn read(file: impl Read, sink: Sink<'_>) {
     } else if yaml::is_start(&head) {
         yaml::read(source, Resources::new(noting));
     } else if !head.trim().is_empty() {
-        let fault = "The file is not JSON, not YAML, and not CSV with the columns id and public_key. \
+        let fault = "The file is not JSON or YAML, and has no CSV header with both id and public_key. \
                      The table that `gcloud iot devices list` prints holds no keys.";
         noting(1, Item::Fault(fault.into()));
     }
@@ -95,6 +95,8 @@ fn text_of(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
         Value::Null => String::new(),
+        // A tool that holds all numbers as floats writes 0 as 0.0.
+        Value::Number(number) => number.to_string().trim_end_matches(".0").to_owned(),
         other => other.to_string(),
     }
 }

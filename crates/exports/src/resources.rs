@@ -141,7 +141,7 @@ impl<'a> Resources<'a> {
         for value in
             metadata.into_iter().flat_map(Map::values_mut).filter(|it| it.is_number() || it.is_boolean())
         {
-            *value = text_of(value).into();
+            *value = value.to_string().into();
         }
         if let Some(Value::Object(status)) = device.get_mut("lastErrorStatus") {
             status.shift_remove("details");

@@ -51,7 +51,8 @@ impl<'a> Source<'a> {
         (&mut text).take(HEAD_BYTES).read_to_end(&mut head)?;
         if head.contains(&0) {
             return Err(io::Error::other(
-                "The file is not UTF-8, nor UTF-16 with a byte-order mark. Save a workbook as \"CSV UTF-8\", and unpack an archive.",
+                "The file holds NUL bytes, as a workbook, an archive or UTF-16 with no byte-order mark does. \
+                 Save it as UTF-8 text (in Excel, as \"CSV UTF-8\").",
             ));
         }
         let start = String::from_utf8_lossy(&head).replace('\r', "\n");

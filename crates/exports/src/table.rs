@@ -139,6 +139,9 @@ fn read_row(columns: &[Column], row: &ByteRecord) -> Result<Option<Item>, String
     if is_comment || is_header || cells.iter().all(|cell| cell.is_empty()) {
         return Ok(None);
     }
+    if row.iter().any(|cell| cell.starts_with(b" ") && cell.trim_ascii_start().starts_with(b"\"")) {
+        return Err("A space stands between a separator and an opening quote. Remove it.".into());
+    }
     if cells.iter().skip(columns.len()).any(|cell| !cell.is_empty()) {
         let cure = "Put a value that holds the separator in quotes.";
         return Err(format!("The row has {} cells, and the header {}. {cure}", cells.len(), columns.len()));

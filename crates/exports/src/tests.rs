@@ -120,13 +120,14 @@ fn reading_goes_on_after_a_broken_object_where_it_can() {
         format!("{good}\n{{\"id\":\"cut\n{good}\n{{\"id\":\"cut\",\n{good}"),
         &[(1, "Device"), (2, "line 3"), (3, "Device"), (4, "line 5"), (5, "Device")],
     );
+    assert_reads(format!("WARNING: update gcloud\n[{good}]"), &[(1, "line 2"), (2, "Device")]);
     assert_reads(format!("[{good},\n {good}"), &[(1, "Device"), (2, "Device"), (2, "cut short")]);
     assert_reads(format!("[{good},\n oops,\n {good}]"), &[(1, "Device"), (2, "rest of the file")]);
 }
 
 #[test]
 fn emqx_rows_pair_up_only_with_their_neighbour() {
-    let row = |id: &str, key: &str| json!({ "deviceid": id, "project": "farm", "location": "north", "registry": "pumps", "keys": [{ "key": key, "expires_at": 86_400 }] });
+    let row = |id: &str, key: &str| json!({ "deviceid": id, "project": "farm", "location": "north", "registry": "pumps", "keys": [{ "key": key, "expires_at": 86_400.0 }] });
     let rows =
         [row("one", "K"), row("21", "K"), row("two", "K"), row("three", "K"), row("23", "K"), row("24", "K")];
     let items = without_lines(json!(rows).to_string());
@@ -147,6 +148,7 @@ fn what_is_no_fleet_gets_one_fault_that_says_why() {
         (String::new(), "holds no device"),
         ("[]".into(), "holds no device"),
         ("id,public_key\n".into(), "holds no device"),
+        ("id,public_key\na, \"K\"\n".into(), "opening quote"),
         ("id,public_key,ID\na,K,b\n".into(), "stands twice"),
         ("ID    NUM_ID  BLOCKED\npump  21\n".into(), "holds no keys"),
         ("PK\u{3}\u{4}\0\0".into(), "workbook"),

@@ -14,7 +14,10 @@ async fn a_gateway_elsewhere_is_found_by_flags_or_variables() {
         .await
         .gives(0, &["fleet"]);
 
-    std::fs::write(here.join("ca.pem"), server.run("ca").await.ok()).unwrap();
+    run(here, &format!("health --endpoint 127.0.0.1:{port}")).await.gives(0, &["ok"]);
+    let ca = run(here, &format!("ca --endpoint 127.0.0.1:{port} --token {token}")).await.ok();
+    assert_eq!(ca, server.run("ca").await.ok());
+    std::fs::write(here.join("ca.pem"), ca).unwrap();
     let variables = format!("WEIRGATE_ENDPOINT=https://localhost:{port} WEIRGATE_TOKEN={token}");
     shell(here, &format!("{variables} weirgate registries list --ca ca.pem")).await.gives(0, &["fleet"]);
     shell(here, &format!("{variables} weirgate registries list")).await.gives(6, &["--ca"]);
