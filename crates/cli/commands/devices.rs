@@ -72,7 +72,7 @@ impl Verb {
     pub(super) async fn run(self, remote: &Remote) -> Result<()> {
         match self {
             Self::Create { device, keys, device_type, settings } => {
-                let name = remote.device(device.as_str()).await?;
+                let name = remote.new_device(device.as_str()).await?;
                 let mut fields = settings.fields();
                 fields["id"] = last_id(&name).into();
                 if let Some(kind) = device_type {

@@ -6,7 +6,7 @@ use clap::Args;
 use serde_json::Value;
 
 use super::Remote;
-use crate::exit::Exit;
+use crate::exit::{Exit, status_of};
 use crate::output::str_of;
 
 const REGISTRY: [&str; 3] = ["projects", "locations", "registries"];
@@ -14,6 +14,8 @@ const FIRST_PROJECT: &str = "default";
 /// Where `simulate` runs. It is meant only where it is named, so that a run makes no command ambiguous.
 pub(crate) const SIMULATION_PROJECT: &str = "simulation";
 const DEFAULT_REGION: &str = "local";
+/// A search for a device takes one call for each registry.
+const MAX_SEARCHED: usize = 200;
 
 #[derive(Args)]
 #[group(required = true, multiple = false)]
@@ -146,7 +148,27 @@ impl Remote {
         Ok(format!("{}/locations/{region}/registries/{given}", self.project().await?))
     }
 
+    /// With no `--registry`, an id that only one registry has means that device.
     pub(crate) async fn device(&self, given: &str) -> Result<String> {
+        let may_search = self.args.registry.is_none() && !given.contains('/');
+        let registries = if may_search { self.registries().await? } else { Vec::new() };
+        let mut found = Vec::new();
+        for registry in registries.iter().filter(|_| (2..=MAX_SEARCHED).contains(&registries.len())) {
+            let name = format!("{}/devices/{given}", str_of(&registry["name"]));
+            match self.get(&name, "?fieldMask=id").await {
+                Ok(_) => found.push(name),
+                Err(error) if status_of(&error) == "NOT_FOUND" => {}
+                Err(error) => return Err(error),
+            }
+        }
+        match <[String; 1]>::try_from(found) {
+            Ok([only]) => Ok(only),
+            Err(_) => self.new_device(given).await,
+        }
+    }
+
+    /// The name of a device that need not exist.
+    pub(crate) async fn new_device(&self, given: &str) -> Result<String> {
         if is_whole(given, &["projects", "locations", "registries", "devices"])? {
             return Ok(given.to_owned());
         }

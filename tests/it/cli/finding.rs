@@ -33,7 +33,9 @@ async fn what_is_left_out_is_filled_in_only_where_one_thing_can_be_meant() {
     server.run("registries create barn --project other").await.ok();
     server.run("devices create pump").await.gives(2, &["--registry", REGISTRY, "registries/barn"]);
     server.run("devices create pump --registry barn").await.gives(0, &["projects/other/"]);
+    server.run("why pump").await.gives(0, &["registries/barn/devices/pump"]);
     server.run("devices create pump --project farm").await.gives(0, &[REGISTRY]);
+    server.run("devices delete pump").await.gives(2, &["--registry"]);
     server.run("devices list --registry shed").await.gives(4, &["weirgate registries create shed"]);
     server.run("quotas list").await.gives(2, &["--project: farm, other"]);
     server.run("quotas list --registry barn").await.ok();
