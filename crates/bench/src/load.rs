@@ -112,7 +112,8 @@ pub(crate) async fn connect(server: &Server, plan: Plan) -> Result<Fleet> {
     Ok(fleet)
 }
 
-/// With a subscriber, what counts is what reaches it, and all that was acknowledged must.
+/// What counts is what is acknowledged, all of which must then reach the subscriber. At QoS 0, what
+/// counts is what reaches it.
 pub(crate) async fn publish(
     server: &Server,
     plan: Plan,
@@ -120,11 +121,12 @@ pub(crate) async fn publish(
     span: Duration,
 ) -> Result<Figures> {
     let subscriber = if has_subscriber { Some(subscribe(server, false).await?) } else { None };
+    let unacknowledged = subscriber.as_ref().filter(|_| !plan.wants_acknowledgement);
     let fleet = connect(server, plan).await?;
     fleet.publish();
     tokio::time::sleep(WARM_UP).await;
     fleet.stats.take_latencies();
-    let count = || subscriber.as_ref().map_or_else(|| fleet.stats.totals().acknowledged, Workers::done);
+    let count = || unacknowledged.map_or_else(|| fleet.stats.totals().acknowledged, Workers::done);
     let figures = sample(server, count, tokio::time::sleep(span)).await?;
     let latency = millis(&fleet.stats.take_latencies());
     let totals = fleet.stop().await;

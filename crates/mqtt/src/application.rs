@@ -1,8 +1,9 @@
 //! The packets of an application, which reads one topic under ordinary MQTT filters.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::task::{Context, Poll};
 
+use foldhash::HashMap;
 use futures_util::future::BoxFuture;
 use weirgate_gateway::topics::{self, AckId, Attribute, Delivery, Message};
 use weirgate_gateway::{Application, Qos, Refusal};
@@ -44,7 +45,7 @@ impl ApplicationLink {
             application,
             saving: None,
             fetched: VecDeque::new(),
-            in_flight: HashMap::new(),
+            in_flight: HashMap::default(),
             last_id: 0,
             finished: Vec::new(),
         }

@@ -64,7 +64,8 @@ pub(crate) fn matches<'a>(filter: &str, mut levels: impl Iterator<Item = &'a str
         if wanted == "#" {
             return true;
         }
-        if levels.next().is_none_or(|level| wanted != "+" && wanted != level) {
+        // Not `==`: that calls memcmp, which is slow on an empty string, as the first level always is.
+        if levels.next().is_none_or(|level| wanted != "+" && !wanted.bytes().eq(level.bytes())) {
             return false;
         }
     }

@@ -51,15 +51,18 @@ impl Store {
     /// Opens the SQLite file, creating or migrating it as needed.
     pub async fn open_sqlite(path: &Path) -> Result<Self, Error> {
         let url = sqlite_url(path, "rwc");
-        let pool = |size| {
+        let pool = |size, cache_kilobytes: u32| {
             let options = AnyPoolOptions::new().max_connections(size).test_before_acquire(false);
-            options.idle_timeout(None).max_lifetime(None).after_connect(|connection, _| {
-                let pragmas = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; \
-                               PRAGMA journal_size_limit = 16777216";
+            options.idle_timeout(None).max_lifetime(None).after_connect(move |connection, _| {
+                let pragmas = sqlx::AssertSqlSafe(format!(
+                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; \
+                     PRAGMA journal_size_limit = 16777216; PRAGMA cache_size = -{cache_kilobytes}"
+                ));
                 Box::pin(async move { sqlx::Executor::execute(connection, pragmas).await.map(drop) })
             })
         };
-        let store = Self { writer: pool(1).connect(&url).await?, readers: pool(3).connect_lazy(&url)? };
+        // A reader's cache is emptied by every write, so a large one would only cost memory.
+        let store = Self { writer: pool(1, 2_000).connect(&url).await?, readers: pool(3, 256).connect_lazy(&url)? };
         store.migrate(path).await?;
         Ok(store)
     }

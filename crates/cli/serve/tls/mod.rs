@@ -47,12 +47,15 @@ impl Acceptor {
     ) -> Result<Self> {
         // The client's order decides, and some offer P-384 first, which costs six times as much.
         let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::X25519MLKEM768];
-        let builder =
-            ServerConfig::builder_with_provider(Arc::new(CryptoProvider { kx_groups, ..default_provider() }));
+        let mut provider = CryptoProvider { kx_groups, ..default_provider() };
+        // Processors speed up SHA-256 and not SHA-384, which would be a tenth of a handshake's cost.
+        provider.cipher_suites.sort_by_key(|suite| suite.suite().as_str().is_some_and(|name| name.ends_with("SHA384")));
+        let builder = ServerConfig::builder_with_provider(Arc::new(provider));
         let mut config = builder
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_cert_resolver(certificates);
+        config.ignore_client_order = true;
         config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
         (config.ticketer, config.send_tls13_tickets) = (Ticketer::new()?, 1);
         config.session_storage = Arc::new(NoServerSessionStorage {});
