@@ -123,7 +123,10 @@ impl NewKeys {
 
         // The key is on disk first, so that no device is left with a key that nobody holds.
         write_private(&path, &key.private_pem)?;
-        let ca = remote.args.ca.clone().map_or_else(|| write_ca(&path, &entrance.ca), Ok)?;
+        let ca = match &remote.args.ca {
+            None if !entrance.is_public => write_ca(&path, &entrance.ca)?,
+            given => given.clone().unwrap_or_default(),
+        };
         let mut stored = store(credentials).await.inspect_err(|error| {
             if matches!(error.downcast_ref(), Some(AdminError::Refused { .. })) {
                 let _ = fs::remove_file(&path);
@@ -178,11 +181,15 @@ fn write_ca(key: &Path, pem: &str) -> Result<PathBuf> {
 }
 
 fn mosquitto_pub(entrance: &Entrance, ca: &Path, device: &str, key: &DeviceKey) -> String {
-    let [host, ca, client_id, topic] =
-        [&entrance.host, &*ca.to_string_lossy(), device, &format!("/devices/{}/events", last_id(device))]
-            .map(quoted);
+    let [host, client_id, topic] =
+        [&entrance.host, device, &format!("/devices/{}/events", last_id(device))].map(quoted);
+    let trust = if entrance.is_public {
+        "--tls-use-os-certs".into()
+    } else {
+        format!("--cafile {}", quoted(&ca.to_string_lossy()))
+    };
     let (port, jwt) = (entrance.mqtt_port, key.jwt(project_of(device), unix_now(), 3_600));
     format!(
-        "mosquitto_pub -h {host} -p {port} --cafile {ca} -i {client_id} -u unused -P {jwt} -q 1 -t {topic} -m hello"
+        "mosquitto_pub -h {host} -p {port} {trust} -i {client_id} -u unused -P {jwt} -q 1 -t {topic} -m hello"
     )
 }

@@ -65,6 +65,11 @@ impl Simulate {
         let project = remote.args.project.as_deref().map_or(SIMULATION_PROJECT, last_id);
         self.advise_on_quotas(remote, project).await?;
         let (plan, entrance) = (self.plan(project)?, remote.entrance().await?);
+        if entrance.is_public {
+            return Err(Exit::Usage.because(
+                "a simulated device pins a CA, so give --ca with that of the endpoint's certificate",
+            ));
+        }
         let port = self.port.unwrap_or(if self.protocol == Bridge::Http {
             entrance.http_port
         } else {

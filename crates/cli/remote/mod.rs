@@ -66,8 +66,10 @@ pub(crate) struct Entrance {
     pub(crate) host: String,
     pub(crate) mqtt_port: u16,
     pub(crate) http_port: u16,
-    /// The CA that signed the certificate for `host`.
+    /// The one given with `--ca`, or else the gateway's own.
     pub(crate) ca: String,
+    /// Whether the system's roots vouch for `host`, so that `ca` is not the one to trust.
+    pub(crate) is_public: bool,
 }
 
 impl RemoteArgs {
@@ -223,8 +225,10 @@ impl Remote {
     pub(crate) async fn entrance(&self) -> Result<Entrance> {
         let gateway = self.get("gateway", "").await?;
         let port = |name: &str| gateway[name].as_u64()?.try_into().ok();
-        // With a name the client asks for the gateway's own certificate, even beside an operator's.
-        let host = match self.endpoint.host().filter(|host| !is_loopback(host)) {
+        // Over TLS the endpoint's host is known to fit its certificate. Otherwise `localhost` asks for the
+        // gateway's own, even beside an operator's.
+        let is_tls = self.endpoint.scheme() == "https";
+        let host = match self.endpoint.host().filter(|host| is_tls || !is_loopback(host)) {
             Some(host) => host.to_string().trim_matches(['[', ']']).to_owned(),
             None => "localhost".into(),
         };
@@ -234,7 +238,7 @@ impl Remote {
         };
         let (mqtt_port, http_port) =
             port("mqttPort").zip(port("httpPort")).context("the gateway does not name its device ports")?;
-        Ok(Entrance { host, mqtt_port, http_port, ca })
+        Ok(Entrance { host, mqtt_port, http_port, ca, is_public: is_tls && self.args.ca.is_none() })
     }
 }
 

@@ -101,6 +101,26 @@ async fn ecdsa_and_rsa_are_served_side_by_side_with_their_expiry_in_the_metrics(
 }
 
 #[tokio::test]
+#[ignore = "needs mosquitto_pub"]
+async fn the_line_printed_for_a_new_device_trusts_what_the_endpoint_was_trusted_by() {
+    let (authority, folder) = (Authority::new(), folder_with_config(""));
+    authority.issue(&ECDSA, 2090).write(&folder.path().join("certs"));
+    let server = Server::in_folder(folder).await;
+    server.write("roots.pem", authority.0.pem());
+    server.run("registries create fleet").await.ok();
+    let remote = format!("--endpoint https://127.0.0.1:{} --token {}", server.admin_port, server.token);
+    let script = format!(
+        "weirgate devices create local --generate-key | tail -n 1 | sh
+         weirgate devices create pinned --generate-key {remote} --ca roots.pem | tail -n 1 | sh
+         export SSL_CERT_FILE=roots.pem
+         weirgate devices create public --generate-key {remote} | tail -n 1 | sh"
+    );
+    shell(server.folder.path(), &script).await.ok();
+    server.run("subscriptions create app").await.ok();
+    server.run("subscriptions pull app").await.gives(0, &["local", "pinned", "public"]);
+}
+
+#[tokio::test]
 async fn a_renewal_is_loaded_under_load_and_a_mismatched_key_leaves_the_old_pair() {
     let (authority, folder) = (Authority::new(), folder_with_config(""));
     let (first, second, third) =

@@ -62,9 +62,7 @@ impl Batch<'_> {
         }
         if let Some(registry) = self.registry.filter(|_| !self.validate_only && !self.plan.writes.is_empty())
         {
-            let mut writes: Vec<_> = self.plan.writes.into_values().collect();
-            // In the tables' own order, each page is written once.
-            writes.sort_unstable_by_key(|write| write.device.num_id);
+            let writes: Vec<_> = self.plan.writes.into_values().collect();
             self.gateway.store.put_devices(registry.number, &writes).await?;
             registry.count_devices(writes.iter().filter(|write| write.is_new).count() as i64);
             writes.iter().filter(|write| !write.is_new).for_each(|write| self.gateway.refresh_loaded(write));
