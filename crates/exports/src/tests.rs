@@ -165,3 +165,19 @@ fn what_is_no_fleet_gets_one_fault_that_says_why() {
         assert!(matches!(&items[..], [Item::Fault(fault)] if fault.contains(phrase)), "{phrase}: {items:?}");
     }
 }
+
+#[test]
+fn a_file_that_is_cut_or_damaged_anywhere_still_gets_an_answer() {
+    let device = described("pump", 21);
+    let emqx = json!([{ "deviceid": "pump", "keys": [{ "key": "K" }] }, { "deviceid": "21", "keys": [7] }]);
+    for file in [CSV.into(), format!("{device:#}\n[{device}]"), yaml("pump", 21).repeat(2), emqx.to_string()]
+    {
+        for index in 0..file.len() {
+            let (before, after) = file.as_bytes().split_at(index);
+            assert_ne!(items(before), []);
+            for byte in b"\"{[:-\n\xff" {
+                assert_ne!(items([before, &[*byte], &after[1..]].concat()), []);
+            }
+        }
+    }
+}
