@@ -90,7 +90,10 @@ impl Peer {
         for (name, text) in [("config.toml", &*config), ("certificate.pem", certificate), ("key.pem", key)] {
             std::fs::write(folder.path().join(name), text)?;
         }
-        let process = pinned("0", program, &folder).args(arguments.split(' ')).stderr(std::process::Stdio::null()).spawn()?;
+        let process = pinned("0", program, &folder)
+            .args(arguments.split(' '))
+            .stderr(std::process::Stdio::null())
+            .spawn()?;
         let connector = Connector::new("127.0.0.1", port, &read("ca.pem")?)?;
         until(&format!("{program}'s start"), 20, async || connector.connect().await.is_ok()).await?;
         Ok(Server::new(process, connector, folder))

@@ -62,7 +62,8 @@ impl Store {
             })
         };
         // A reader's cache is emptied by every write, so a large one would only cost memory.
-        let store = Self { writer: pool(1, 2_000).connect(&url).await?, readers: pool(3, 256).connect_lazy(&url)? };
+        let store =
+            Self { writer: pool(1, 2_000).connect(&url).await?, readers: pool(3, 256).connect_lazy(&url)? };
         store.migrate(path).await?;
         Ok(store)
     }

@@ -61,7 +61,7 @@ async fn a_failing_disk_acknowledges_nothing_says_so_and_recovers() {
     wire.publish("/devices/pump/events", b"before").await.unwrap();
     rig.disk.fail_after(Some(1));
     wire.send_events("pump", 0..1);
-    eventually(async || rig.admin.metrics().await.contains("weirgate_disk_failing 1").then_some(())).await;
+    eventually(async || rig.admin.metrics().await.contains("\nweirgate_disk_failing 1").then_some(())).await;
     assert_refused(rig.post_event("pump", b"").await, "UNAVAILABLE", "cannot write to its disk");
     wire.send_events("pump", 1..2);
     assert_eq!(wire.ready(), None);
@@ -85,7 +85,7 @@ async fn a_full_disk_holds_devices_back_until_a_consumer_has_drained_it() {
         rig.gateway.tidy_topics().await.unwrap();
     }
     assert_refused(rig.post_event("pump", b"").await, "UNAVAILABLE", "disk is full");
-    assert!(rig.admin.metrics().await.contains("weirgate_disk_full 1"));
+    assert!(rig.admin.metrics().await.contains("\nweirgate_disk_full 1"));
     wire.send_events("pump", 0..1);
     assert_eq!(rig.admitted(), 0);
 

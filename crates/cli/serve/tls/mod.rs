@@ -49,7 +49,9 @@ impl Acceptor {
         let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::X25519MLKEM768];
         let mut provider = CryptoProvider { kx_groups, ..default_provider() };
         // Processors speed up SHA-256 and not SHA-384, which would be a tenth of a handshake's cost.
-        provider.cipher_suites.sort_by_key(|suite| suite.suite().as_str().is_some_and(|name| name.ends_with("SHA384")));
+        provider
+            .cipher_suites
+            .sort_by_key(|suite| suite.suite().as_str().is_some_and(|name| name.ends_with("SHA384")));
         let builder = ServerConfig::builder_with_provider(Arc::new(provider));
         let mut config = builder
             .with_safe_default_protocol_versions()?
