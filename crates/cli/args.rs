@@ -115,6 +115,15 @@ pub(crate) struct ServeArgs {
     /// The address or network of a balancer that sends the PROXY protocol to the device ports. Repeatable
     #[arg(long, env = "WEIRGATE_PROXY_PROTOCOL_FROM", value_name = "CIDR", value_delimiter = ',', value_parser = parse_network)]
     pub(crate) proxy_protocol_from: Vec<IpNet>,
+    /// Join a cluster: its database, as postgres://USER:PASSWORD@HOST/NAME
+    #[arg(long, env = "WEIRGATE_CLUSTER_POSTGRES", value_name = "URL", hide_env_values = true)]
+    pub(crate) cluster_postgres: Option<String>,
+    /// The cluster's NATS servers, as nats://USER:PASSWORD@HOST or tls://…, separated by commas
+    #[arg(long, env = "WEIRGATE_CLUSTER_NATS", value_name = "URL", hide_env_values = true)]
+    pub(crate) cluster_nats: Option<String>,
+    /// The CA of the NATS servers' certificates [default: the system's]
+    #[arg(long, env = "WEIRGATE_CLUSTER_NATS_CA", value_name = "FILE")]
+    pub(crate) cluster_nats_ca: Option<PathBuf>,
     /// [default: text on a terminal, json elsewhere]
     #[arg(long, env = "WEIRGATE_LOG_FORMAT", ignore_case = true)]
     pub(crate) log_format: Option<LogFormat>,

@@ -70,8 +70,20 @@ impl DataFolder {
 
     pub(crate) fn new_owner_token(&self) -> Result<String> {
         let token = weirgate_gateway::new_secret()?;
-        replace_file(&self.token_file(), format!("{token}\n").as_bytes(), 0o600)?;
-        Ok(token)
+        self.write_owner_token(&token).map(|()| token)
+    }
+
+    pub(crate) fn write_owner_token(&self, token: &str) -> Result<()> {
+        replace_file(&self.token_file(), format!("{token}\n").as_bytes(), 0o600)
+    }
+
+    /// Whether a node of a cluster has run here. The folder then holds only copies of its secrets.
+    pub(crate) fn is_cluster_node(&self) -> bool {
+        self.cluster_mark().exists()
+    }
+
+    pub(crate) fn cluster_mark(&self) -> PathBuf {
+        self.0.join("cluster")
     }
 
     /// Lets other commands find the running gateway.

@@ -27,7 +27,7 @@ pub(crate) fn print_token(args: &FolderArgs, reset: bool) -> Result<()> {
             token_from_environment().is_none(),
             "the token comes from {TOKEN_VARIABLE}; change it there and restart"
         );
-        ensure!(folder.registry().exists(), never_started(&folder));
+        ensure!(folder.registry().exists() || folder.is_cluster_node(), never_started(&folder));
         folder.new_owner_token()?
     } else {
         folder.owner_token()?.with_context(|| never_started(&folder))?

@@ -7,6 +7,7 @@ mod applications;
 mod bridges;
 mod cli;
 mod clients;
+mod cluster;
 mod console;
 mod delivery;
 mod device_manager;

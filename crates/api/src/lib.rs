@@ -68,6 +68,9 @@ impl Api {
             return Some(error_reply(&Refusal::ShuttingDown));
         }
         let health = self.gateway.health();
+        if let Some(why) = health.cluster.and_then(|cluster| cluster.trouble).filter(|_| path == "/readyz") {
+            return Some(error_reply(&Refusal::Unavailable(why)));
+        }
         let status =
             if health.disk_is_full || health.disk_is_failing { "not acknowledging devices" } else { "ok" };
         Some(json_reply(format!("{{\"status\":\"{status}\"}}\n")))

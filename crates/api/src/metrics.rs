@@ -39,7 +39,7 @@ pub(crate) async fn scrape(call: &Call) -> Result<Reply, Refusal> {
     let (gateway, mut families) = (&call.gateway, Families::default());
     for id in gateway.projects(&call.caller) {
         let project = format!("project=\"{id}\"");
-        add_project(&mut families, &project, &gateway.report(&call.caller, &id)?);
+        add_project(&mut families, &project, &gateway.node_report(&call.caller, &id)?);
         for view in gateway.quotas(&call.caller, &id)? {
             let Some(usage) = view.usage else { continue };
             let labels = format!("{project},quota=\"{}\"", view.quota);
@@ -47,12 +47,14 @@ pub(crate) async fn scrape(call: &Call) -> Result<Reply, Refusal> {
             families.add("quota_limit", "Limit of a project-wide quota.", &labels, view.setting.limit);
         }
         for subscription in gateway.monitored_subscriptions(&call.caller, &id)? {
-            let (settings, backlog) = (subscription.settings(), subscription.backlog());
+            // The rest matters most when this cannot be had.
+            let found = tokio::join!(subscription.backlog(), gateway.backlog_age(&subscription));
+            let (settings, (Ok(backlog), Ok(age))) = (subscription.settings(), found) else { break };
             let labels = format!(
                 "{project},subscription=\"{}\"",
                 settings.name.rsplit('/').next().unwrap_or_default()
             );
-            let age = gateway.backlog_age(&subscription).await?.as_secs();
+            let age = age.as_secs();
             families.add(
                 "subscription_backlog_messages",
                 "Unacknowledged messages.",
@@ -89,7 +91,28 @@ pub(crate) async fn scrape(call: &Call) -> Result<Reply, Refusal> {
             count,
         );
     }
-    families.add("disk_free_bytes", "Free space on the disk of the data folder.", "", health.space.free);
+    if let Some(cluster) = health.cluster {
+        families.add(
+            "cluster_nodes",
+            "Nodes of the cluster that this one hears, itself included.",
+            "",
+            cluster.nodes,
+        );
+        families.add(
+            "cluster_ready",
+            "1 when this node takes devices and clients.",
+            "",
+            u8::from(cluster.trouble.is_none()),
+        );
+        families.add(
+            "cluster_postgres_up",
+            "1 when this node reaches PostgreSQL.",
+            "",
+            u8::from(cluster.has_postgres),
+        );
+    } else {
+        families.add("disk_free_bytes", "Free space on the disk of the data folder.", "", health.space.free);
+    }
     families.add("disk_low", "1 when the disk is running short.", "", u8::from(health.disk_is_low));
     families.add(
         "disk_full",

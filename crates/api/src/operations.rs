@@ -146,7 +146,7 @@ pub(crate) async fn get_connection(call: Call, request: Named) -> Result<Value, 
 }
 
 pub(crate) async fn get_presence_config(call: Call, request: Named) -> Result<Value, Refusal> {
-    call.gateway.registry(&call.caller, &request.name).map(write_presence_config)
+    call.gateway.registry(&call.caller, &request.name).await.map(write_presence_config)
 }
 
 pub(crate) async fn update_presence_config(call: Call, request: PresenceConfig) -> Result<Value, Refusal> {
@@ -157,7 +157,7 @@ pub(crate) async fn update_presence_config(call: Call, request: PresenceConfig) 
 
 pub(crate) async fn get_backlog(call: Call, request: Named) -> Result<Value, Refusal> {
     let subscription = call.gateway.subscription(&call.caller, &request.name)?;
-    let (backlog, age) = (subscription.backlog(), call.gateway.backlog_age(&subscription).await?);
+    let (backlog, age) = (subscription.backlog().await?, call.gateway.backlog_age(&subscription).await?);
     Ok(json!({
         "messages": backlog.messages, "bytes": backlog.bytes, "leased": backlog.leased, "expired": backlog.expired,
         "oldestAgeSeconds": age.as_secs(),

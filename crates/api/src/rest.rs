@@ -36,7 +36,7 @@ pub(crate) async fn answer(
         return metrics::scrape(&call).await.map(boxed);
     };
     if let Some(topic) = path.strip_suffix(":watch") {
-        return pubsub::watch(call, &decode_name(topic)?);
+        return pubsub::watch(call, &decode_name(topic)?).await;
     }
     // A route with a suffix goes first, since a `*` would also match an id with `:verb` behind it.
     let matching = methods

@@ -38,6 +38,10 @@ pub(crate) fn back_up(args: &FolderArgs, path: &Path) -> Result<()> {
             .because("a terminal would garble the backup; redirect it, and give `docker compose exec` -T"));
     }
     let folder = DataFolder(Config::data_dir(args)?);
+    ensure!(
+        !folder.is_cluster_node(),
+        "a cluster's data is in PostgreSQL and JetStream; back those up, as docs/cluster.md says"
+    );
     ensure!(folder.registry().exists(), never_started(&folder));
     // One file of each topic is held open.
     raise_file_limit(0);

@@ -45,8 +45,8 @@ fn settings(config: &Config) -> Value {
         };
         Some((quota.to_string(), value))
     };
-    json!({
-        "data_dir": config.data_dir.to_string_lossy(),
+    let mut settings = json!({
+    "data_dir": config.data_dir.to_string_lossy(),
         "demo": config.demo,
         "hostname": config.hostnames,
         "certs_dir": config.certs_dir.to_string_lossy(),
@@ -66,7 +66,11 @@ fn settings(config: &Config) -> Value {
             "reserve_bytes": options.retention.reserve_bytes,
         },
         "quotas": Quota::ALL.into_iter().filter_map(changed).collect::<Map<_, _>>(),
-    })
+    });
+    if let Some(cluster) = &config.cluster {
+        settings["cluster"] = cluster.shown();
+    }
+    settings
 }
 
 fn word(choice: &impl ValueEnum) -> Option<String> {

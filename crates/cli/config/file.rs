@@ -45,7 +45,7 @@ pub(super) fn read(path: &Path) -> Result<(ServeArgs, Options)> {
             "applications_per_project" => options.applications_per_project = number(value)? as usize,
             "storage" => read_storage(section(value)?, &mut options)?,
             "quotas" => options.quotas = read_quotas(section(value)?)?,
-            "cluster" => bail!("this version runs on one node, and has no cluster mode"),
+            "cluster" => read_cluster(section(value)?, &mut flags)?,
             _ => bail!("unknown key"),
         }
         Ok(())
@@ -68,6 +68,18 @@ fn read_storage(table: &Table, options: &mut Options) -> Result<()> {
             "retention_seconds" => options.retention.unread = Duration::from_secs(at_least(1, value)?),
             "read_bytes" => options.retention.read_bytes = number(value)?,
             "reserve_bytes" => options.retention.reserve_bytes = number(value)?,
+            _ => bail!("unknown key"),
+        }
+        Ok(())
+    })
+}
+
+fn read_cluster(table: &Table, flags: &mut ServeArgs) -> Result<()> {
+    for_each_key(table, |key, value| {
+        match key {
+            "postgres" => flags.cluster_postgres = Some(text_of(value)?),
+            "nats" => flags.cluster_nats = Some(list(value, |url| Ok(url.to_owned()))?.join(",")),
+            "nats_ca" => flags.cluster_nats_ca = Some(text_of(value)?.into()),
             _ => bail!("unknown key"),
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! The settings of `serve`: a flag wins over the environment, and that over the file.
 
 mod check;
+mod cluster;
 mod file;
 
 use std::io::IsTerminal as _;
@@ -13,6 +14,7 @@ use ipnet::IpNet;
 use weirgate_gateway::Options;
 
 pub(crate) use self::check::check;
+pub(crate) use self::cluster::{ClusterConfig, without_secrets};
 use crate::args::{FolderArgs, ServeArgs};
 
 pub(crate) const EXAMPLE: &str = include_str!("example.toml");
@@ -31,6 +33,7 @@ pub(crate) struct Config {
     pub(crate) log_format: LogFormat,
     pub(crate) log_level: LogLevel,
     pub(crate) gateway: Options,
+    pub(crate) cluster: Option<ClusterConfig>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -81,6 +84,11 @@ impl Config {
             log_format: flags.log_format.or(file.log_format).unwrap_or(usual_format),
             log_level: flags.log_level.or(file.log_level).unwrap_or(LogLevel::Info),
             gateway,
+            cluster: ClusterConfig::read(
+                flags.cluster_postgres.or(file.cluster_postgres),
+                flags.cluster_nats.or(file.cluster_nats),
+                flags.cluster_nats_ca.or(file.cluster_nats_ca),
+            )?,
         })
     }
 

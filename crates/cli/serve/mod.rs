@@ -5,6 +5,7 @@ mod authority;
 mod banner;
 mod batching;
 mod certificates;
+mod cluster;
 mod demo;
 mod devices;
 mod listener;
@@ -13,7 +14,7 @@ mod tls;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, bail};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -76,8 +77,20 @@ async fn serve(config: Config, opened: &OnceLock<Arc<Gateway>>) -> Result<()> {
         );
     }
 
+    let engines = match &config.cluster {
+        Some(cluster) => Some(cluster::prepare(cluster, &folder, &config).await?),
+        // Otherwise a lost setting would start an empty gateway that devices trust.
+        None if folder.is_cluster_node() => bail!(
+            "{} belongs to a node of a cluster; set [cluster], or give another --data-dir",
+            folder.0.display()
+        ),
+        None => None,
+    };
     let certificates = Certificates::open(&folder, &config)?;
-    let gateway = open_gateway(&folder, &config).await?;
+    let gateway = match &engines {
+        Some(engines) => cluster::join(engines, &config).await?,
+        None => open_gateway(&folder, &config).await?,
+    };
     opened.get_or_init(|| gateway.clone());
     let token = folder.owner_token()?.map_or_else(|| folder.new_owner_token(), Ok)?;
     gateway.set_owner_token(&token);
@@ -87,6 +100,11 @@ async fn serve(config: Config, opened: &OnceLock<Arc<Gateway>>) -> Result<()> {
     folder.note_admin_address(admin.reachable_address())?;
 
     let (stopping, stopped) = (CancellationToken::new(), CancellationToken::new());
+    let upkeep = tokio::spawn({
+        let (gateway, stopped) = (gateway.clone(), stopped.clone());
+        async move { gateway.keep_up(&stopped).await }
+    });
+    cluster::become_ready(&gateway).await?;
     let (device_lobby, admin_lobby) = (Lobby::new(DEVICE_LOBBY), Lobby::new(ADMIN_LOBBY));
     let devices =
         Arc::new(DeviceDoors::new(gateway.clone(), device_lobby.clone(), certificates.clone(), &config)?);
@@ -103,10 +121,6 @@ async fn serve(config: Config, opened: &OnceLock<Arc<Gateway>>) -> Result<()> {
         (Api::new(gateway.clone(), stopping.clone()), Console::new(gateway.clone(), site, stopping.clone()));
     let admin_door = Arc::new(AdminDoor::new(api, console, certificates.clone(), &config)?);
 
-    let upkeep = tokio::spawn({
-        let (gateway, stopped) = (gateway.clone(), stopped.clone());
-        async move { gateway.keep_up(&stopped).await }
-    });
     for (listener, bridge) in [(mqtt, Bridge::Mqtt), (http, Bridge::Http)] {
         let devices = devices.clone();
         doors.spawn(listener.accept_forever(device_lobby.clone(), move |socket, visitor| {
@@ -117,6 +131,9 @@ async fn serve(config: Config, opened: &OnceLock<Arc<Gateway>>) -> Result<()> {
         admin_door.clone().serve(socket, visitor)
     }));
     doors.spawn(weirgate_api::push_forever(gateway.clone()));
+    if let Some(engines) = engines {
+        doors.spawn(cluster::share_owner_token(engines.store, folder.clone()));
+    }
     doors.spawn(watch_files(gateway.clone(), folder, certificates));
 
     tokio::select! {
@@ -171,6 +188,7 @@ fn describe_site(config: &Config, admin: &Listener) -> Site {
 fn with_cause(refusal: Refusal) -> anyhow::Error {
     match refusal {
         Refusal::Internal(cause) => anyhow!(cause),
+        Refusal::Unavailable(cause) => anyhow!(cause),
         other => other.into(),
     }
 }

@@ -188,6 +188,15 @@ impl Operators {
         self.0.write().insert(token.sha256, Caller::new(Some(token)));
     }
 
+    /// Keeps the owner's, and whatever the tokens that stay have open.
+    pub(crate) fn replace(&self, tokens: Vec<Token>) {
+        let kept: HashMap<_, _> = tokens.into_iter().map(|token| (token.sha256, token)).collect();
+        self.revoke(|hash, caller| !caller.is_owner() && !kept.contains_key(hash));
+        let all = &mut *self.0.write();
+        kept.into_iter()
+            .for_each(|(hash, token)| _ = all.entry(hash).or_insert_with(|| Caller::new(Some(token))));
+    }
+
     pub(crate) fn revoke(&self, is_revoked: impl Fn(&[u8; 32], &Caller) -> bool) {
         self.0
             .write()

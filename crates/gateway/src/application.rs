@@ -74,6 +74,11 @@ impl Application {
 }
 
 impl Applications {
+    /// The session has been taken over at another node.
+    pub(crate) fn unseat(&self, project: &str, session: &str) {
+        self.0.lock().get(project).and_then(|seats| seats.get(session)).inspect(|it| it.replaced.cancel());
+    }
+
     pub(crate) fn count(&self, project: &str) -> usize {
         self.0.lock().get(project).map_or(0, HashMap::len)
     }
@@ -130,15 +135,31 @@ impl Gateway {
             });
         let seat = self.take_seat(project, &name).await?;
 
-        let mut stored = self.topics.subscription(&name);
-        if stored.take_if(|old| request.starts_clean || !Arc::ptr_eq(&old.topic, &topic)).is_some() {
-            self.topics.delete_subscription(&name).await?;
+        self.cluster.as_ref().inspect(|cluster| cluster.announce_seat(project, &name));
+        let resumable = || {
+            self.topics
+                .subscription(&name)
+                .filter(|old| !request.starts_clean && Arc::ptr_eq(&old.topic, &topic))
+        };
+        let (mut stored, mut is_resumed) = (resumable(), true);
+        if stored.is_none() && (request.persists || self.topics.subscription(&name).is_some()) {
+            let renew = async {
+                if self.topics.subscription(&name).is_some() {
+                    self.topics.delete_subscription(&name).await?;
+                }
+                match request.persists {
+                    true => {
+                        self.create_session(caller, &topic, name.clone(), &request.client_id).await.map(Some)
+                    }
+                    false => Ok(None),
+                }
+            };
+            (stored, is_resumed) = (self.exclusively(renew).await?, false);
         }
-        let (is_resumed, is_durable) = (stored.is_some(), stored.is_some() || request.persists);
+        let (is_resumed, is_durable) = (is_resumed && stored.is_some(), stored.is_some());
         let subscription = match stored {
             Some(subscription) => subscription,
-            None if request.persists => self.create_session(caller, &topic, name, &request.client_id).await?,
-            None => Subscription::watching(topic),
+            None => Subscription::watching(topic).await?,
         };
         let consumer = Arc::new(Consumer::new(subscription, terms));
         Ok(Application { consumer, is_resumed, is_durable, caller: caller.clone(), seat })

@@ -4,7 +4,7 @@
 //! a session, usage in a window, or something left to write.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use arc_swap::ArcSwap;
 use dashmap::DashMap;
@@ -13,7 +13,7 @@ use weirgate_registry::{ProjectSettings, Registry};
 
 use crate::device::LiveDevice;
 use crate::names::{as_num_id, check_place};
-use crate::project::Project;
+use crate::project::{Policy, Project};
 use crate::routes::{LiveRegistry, Routes};
 use crate::{DeviceName, Gateway, Refusal};
 
@@ -72,6 +72,13 @@ impl Directory {
         self.device_names.remove(&device.num_id);
     }
 
+    pub(crate) fn remove_registry(&self, registry: &LiveRegistry) {
+        if self.registries.remove_if(&registry.name, |_, known| known.number == registry.number).is_some() {
+            registry.count_devices(-(registry.devices.load(Relaxed) as i64));
+            registry.project.state.lock().locations[registry.place].registries -= 1;
+        }
+    }
+
     pub(crate) fn add_registry(
         &self,
         project: Arc<Project>,
@@ -97,16 +104,35 @@ impl Directory {
 
 impl Gateway {
     pub(crate) async fn load_directory(&self) -> Result<(), Refusal> {
-        for (id, settings) in self.store.projects().await? {
-            self.directory
-                .projects
-                .insert(id.clone(), Arc::new(Project::new(id, settings, &self.options.quotas)));
+        self.load_projects(None).await?;
+        for (stored, devices) in self.store.registries(None).await? {
+            self.load_registry(stored, devices).await?;
         }
-        for (stored, devices) in self.store.registries().await? {
-            let project = self.project_or_new(&stored.project).await?;
-            let routes = self.resolve_routes(&stored.project, stored.settings.clone()).await?;
-            self.directory.add_registry(project, stored, routes, devices);
+        Ok(())
+    }
+
+    /// All of them, or `only` that one. One that is known already keeps its usage.
+    pub(crate) async fn load_projects(&self, only: Option<&str>) -> Result<(), Refusal> {
+        for (id, settings) in self.store.projects(only).await? {
+            match self.directory.project(&id) {
+                Some(known) => known.policy.store(Arc::new(Policy::new(settings, &self.options.quotas))),
+                None => {
+                    let project = Project::new(id.clone(), settings, &self.options.quotas);
+                    self.directory.projects.insert(id, Arc::new(project));
+                }
+            }
         }
+        Ok(())
+    }
+
+    pub(crate) async fn load_registry(&self, stored: Registry, devices: u64) -> Result<(), Refusal> {
+        // Another node may have made both since the projects were read.
+        if self.directory.project(&stored.project).is_none() {
+            self.load_projects(Some(&stored.project)).await?;
+        }
+        let project = self.project_or_new(&stored.project).await?;
+        let routes = self.resolve_routes(&stored.project, stored.settings.clone()).await?;
+        self.directory.add_registry(project, stored, routes, devices);
         Ok(())
     }
 
@@ -138,11 +164,11 @@ impl Gateway {
             return Ok(Some(device));
         }
         // Boxed, so that the usual way does not carry the database's large futures.
-        Box::pin(async {
+        Box::pin(self.patiently(async {
             let _unchanged = self.changing.read().await;
             let Some(registry) = self.directory.registry(name.registry) else { return Ok(None) };
             self.load_device(&registry, name.device).await
-        })
+        }))
         .await
     }
 

@@ -81,11 +81,15 @@ impl Gateway {
         };
         let device = self.find_device(parsed).await?;
         let verified = self.verify(parsed, device.as_ref(), token, origin, now);
-        verified.map_err(|refusal| {
+        let agent = verified.map_err(|refusal| {
             let event = if origin.bridge == Bridge::Mqtt { EventType::Connect } else { EventType::Request };
             self.record_failed_sign_in(Some(parsed), device.as_deref(), event, origin, &refusal, now);
             conceal(refusal)
-        })
+        })?;
+        if origin.bridge == Bridge::Mqtt && self.cluster.is_some() {
+            Box::pin(self.lease_for_session(&agent.device, true)).await?;
+        }
+        Ok(agent)
     }
 
     /// Records why a connection ended before it named a device.

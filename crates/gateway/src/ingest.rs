@@ -10,6 +10,7 @@ use weirgate_registry::LogLevel;
 use weirgate_topics::{Attribute, Receipt, Topic};
 
 use crate::activity::{EventType, Note, Outcome};
+use crate::cluster::Payer;
 use crate::identity::Actor;
 use crate::names::{check_subfolder, check_user};
 use crate::tally::Amounts;
@@ -57,6 +58,8 @@ pub(crate) enum Setback {
     Wait(Exceeded),
     /// Storage cannot take it now. Ask again after this long.
     Busy(Refusal, Duration),
+    /// This node has asked for a share of a limit. Ask again after [`lease_wait`].
+    Unleased,
     Refuse(Refusal),
 }
 
@@ -64,6 +67,11 @@ impl<T: Into<Refusal>> From<T> for Setback {
     fn from(refusal: T) -> Self {
         Self::Refuse(refusal.into())
     }
+}
+
+/// A lease mostly takes a few milliseconds. The longer it has taken, the less often it is looked for.
+pub(crate) fn lease_wait(waited: Duration) -> Duration {
+    (waited / 2).clamp(Duration::from_millis(2), Duration::from_millis(500))
 }
 
 impl Upload<'_> {
@@ -152,7 +160,8 @@ impl Gateway {
                 tenant: Some(&mut project.ledger),
                 http_devices: (bridge == Bridge::Http).then_some((http_devices, &mut state.last_counted)),
             };
-            let observed = match policy.limits.admit(&charge, ledgers, now.instant) {
+            let verdict = self.admit(Payer::device(device), &policy.limits, &charge, ledgers, now.instant);
+            let observed = match verdict.ok_or(Setback::Unleased)? {
                 Verdict::Admit(observed) => observed,
                 Verdict::Wait(exceeded) => return Err(Setback::Wait(exceeded)),
                 Verdict::Refuse(exceeded) => return Err(exceeded.into()),
@@ -207,7 +216,14 @@ impl Gateway {
         if self.counters.disk_is_full.load(Relaxed) {
             busy("the gateway's disk is full of unread telemetry", 500)
         } else if topic.is_failing() || copy.is_some_and(Topic::is_failing) {
-            busy("the gateway cannot write to its disk", 500)
+            busy(
+                if self.cluster.is_some() {
+                    "JetStream stores nothing"
+                } else {
+                    "the gateway cannot write to its disk"
+                },
+                500,
+            )
         } else if self.budget.is_spent() {
             busy("the gateway's disk is behind", 5)
         } else {

@@ -11,6 +11,7 @@ mod activity;
 mod admin;
 mod application;
 mod clock;
+mod cluster;
 mod device;
 mod directory;
 mod identity;
@@ -49,7 +50,7 @@ pub use crate::clock::{Clock, Now};
 pub use crate::identity::{Agent, Bridge, Origin};
 pub use crate::ingest::{MessageKind, Stored, Upload};
 pub use crate::lobby::{Lobby, Visitor};
-pub use crate::metrics::{Entrance, Health, ProjectCounters, ProjectReport, Traffic};
+pub use crate::metrics::{ClusterHealth, Entrance, Health, ProjectCounters, ProjectReport, Traffic};
 pub use crate::names::DeviceName;
 pub use crate::refusal::{Code, Reason, Refusal, RelayFault};
 pub use crate::requests::{Relay, Request};
@@ -99,6 +100,7 @@ pub struct Gateway {
     last_session: AtomicU64,
     writers: upkeep::Writers,
     subscriptions_changed: tokio::sync::Notify,
+    cluster: Option<cluster::Cluster>,
 }
 
 impl Gateway {
@@ -110,9 +112,21 @@ impl Gateway {
         options: Options,
     ) -> Result<Arc<Self>, Refusal> {
         let (budget, now) = (Budget::new(options.queue_bytes), clock.now());
-        // Not logged: whoever is starting the gateway reports it.
-        let topics = Topics::open(disk, budget.clone(), now.unix).await;
-        let topics = topics.map_err(|error| Refusal::Internal(error.to_string()))?;
+        let topics = Topics::open(disk, budget.clone(), now.unix).await.map_err(Refusal::at_start)?;
+        let gateway = Self::assemble(store, topics, budget, clock, options, None).await?;
+        gateway.restore_long_usage().await?;
+        gateway.end_sessions_lost_in_a_crash(None).await?;
+        Ok(gateway)
+    }
+
+    async fn assemble(
+        store: Store,
+        topics: Topics,
+        budget: Arc<Budget>,
+        clock: Clock,
+        options: Options,
+        cluster: Option<cluster::Cluster>,
+    ) -> Result<Arc<Self>, Refusal> {
         let gateway = Arc::new(Self {
             states: states::StateLog::open(&topics).await?,
             operators: access::Operators::new(store.tokens().await?),
@@ -131,10 +145,9 @@ impl Gateway {
             options,
             store,
             topics,
+            cluster,
         });
         gateway.load_directory().await?;
-        gateway.restore_long_usage().await?;
-        gateway.end_sessions_lost_in_a_crash().await?;
         Ok(gateway)
     }
 

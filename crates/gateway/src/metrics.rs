@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use weirgate_topics::Space;
 
+use crate::cluster::Gauges;
+use crate::project::Project;
 use crate::{Bridge, Caller, Gateway, Permission, Reason, Refusal};
 
 /// One bridge's messages since the start. Received is accepted plus refused.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Traffic {
     pub accepted: u64,
     pub accepted_bytes: u64,
@@ -18,7 +21,7 @@ pub struct Traffic {
 }
 
 /// One project's counts since the start.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct ProjectCounters {
     /// Indexed by [`Bridge`].
     pub traffic: [Traffic; 2],
@@ -48,6 +51,8 @@ pub struct ProjectReport {
 /// The state of the process as a whole.
 #[derive(Clone, Debug, Default)]
 pub struct Health {
+    /// `None` on a single node.
+    pub cluster: Option<ClusterHealth>,
     pub space: Space,
     pub disk_is_low: bool,
     /// Devices are not being acknowledged, for lack of room or because writes fail.
@@ -62,6 +67,15 @@ pub struct Health {
     pub dropped_entries: u64,
     /// When each kind of served certificate expires, in Unix seconds.
     pub certificates: BTreeMap<&'static str, i64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ClusterHealth {
+    /// Why devices and clients should go to another node.
+    pub trouble: Option<&'static str>,
+    pub has_postgres: bool,
+    /// The members that this node hears, itself included.
+    pub nodes: u64,
 }
 
 #[derive(Default)]
@@ -80,6 +94,20 @@ impl Traffic {
 }
 
 impl ProjectCounters {
+    pub(crate) fn add(&mut self, other: &Self) {
+        let sum = |own: &mut [u64], theirs: &[u64]| {
+            own.iter_mut().zip(theirs).for_each(|(own, theirs)| *own += theirs)
+        };
+        let theirs = other.traffic.iter().chain([&other.checks]);
+        for (own, theirs) in self.traffic.iter_mut().chain([&mut self.checks]).zip(theirs) {
+            own.accepted += theirs.accepted;
+            own.accepted_bytes += theirs.accepted_bytes;
+            sum(&mut own.refused, &theirs.refused);
+        }
+        sum(&mut self.connects_refused, &other.connects_refused);
+        self.connects += other.connects;
+        self.entries_over_quota += other.entries_over_quota;
+    }
     pub(crate) fn count_accepted(&mut self, bridge: Bridge, bytes: u64) {
         self.traffic[bridge as usize].accepted += 1;
         self.traffic[bridge as usize].accepted_bytes += bytes;
@@ -103,6 +131,7 @@ impl Gateway {
     pub fn health(&self) -> Health {
         let upkeep = self.disk.load();
         Health {
+            cluster: self.cluster.as_ref().map(|cluster| cluster.health(self.clock.now().instant)),
             space: upkeep.space,
             disk_is_low: upkeep.disk_is_low,
             disk_is_full: upkeep.disk_is_full,
@@ -136,24 +165,39 @@ impl Gateway {
         }
     }
 
+    /// Of all nodes together.
     pub fn report(&self, caller: &Caller, project: &str) -> Result<ProjectReport, Refusal> {
+        self.report_with(caller, project, |project| self.gauges(project))
+    }
+
+    /// With the traffic and connections of this node alone, for a scraper that adds up the nodes.
+    pub fn node_report(&self, caller: &Caller, project: &str) -> Result<ProjectReport, Refusal> {
+        self.report_with(caller, project, |project| Gauges::of(project, self.clock.now().instant))
+    }
+
+    fn report_with(
+        &self,
+        caller: &Caller,
+        project: &str,
+        gauges: impl Fn(&Project) -> Gauges,
+    ) -> Result<ProjectReport, Refusal> {
         self.allow(caller, Permission::ViewMetrics, project, None)?;
-        let (project, now) = (self.project_or_blank(project)?, self.clock.now());
+        let project = self.project_or_blank(project)?;
+        let Gauges { counters, locations, .. } = gauges(&project);
         let topics = self.topics.topics(&format!("projects/{}/", project.id));
         let mut report = ProjectReport {
             id: project.id.clone(),
             applications: self.applications.count(&project.id) as u64,
             stored_bytes: topics.iter().map(|topic| topic.stored_bytes()).sum(),
             is_over_storage_cap: project.is_over_storage_cap.load(Relaxed),
+            counters,
+            mqtt_connections: locations.iter().map(|(_, [connections, _])| connections).sum(),
+            http_devices: locations.iter().map(|(_, [_, http_devices])| http_devices).sum(),
             ..ProjectReport::default()
         };
-        let state = &mut *project.state.lock();
-        report.counters = state.counters;
-        for location in &mut state.locations {
+        for location in &project.state.lock().locations {
             report.registries += location.registries;
             report.devices += location.devices;
-            report.mqtt_connections += location.connections;
-            report.http_devices += location.http_devices.active(now.instant);
         }
         Ok(report)
     }

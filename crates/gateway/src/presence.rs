@@ -3,12 +3,18 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use weirgate_quota::{Charge, Exceeded, Ledgers, Operation, Quota, Verdict};
+use weirgate_quota::{
+    Allowance, Charge, Exceeded, Fit, Instant, Ledgers, LimitId, Operation, Pool, Quota, Urgency, Verdict,
+    Want,
+};
+use weirgate_registry::NodeId;
 use weirgate_topics::Attribute;
 
 use crate::activity::{EventType, Note, Outcome};
+use crate::cluster::Payer;
 use crate::device::{DeviceState, LiveDevice};
 use crate::identity::Actor;
+use crate::project::Location;
 use crate::session::{Link, Mail, Mailbox};
 use crate::{Gateway, Now, Refusal};
 
@@ -35,9 +41,12 @@ impl Gateway {
         {
             let shared = &mut *project.state.lock();
             if is_direct {
-                let (open, limit) =
-                    (shared.locations[place].connections, limits.get(Quota::MqttConnectionsPerProject));
-                if places_freed == 0 && open >= limit {
+                let limit = limits.get(Quota::MqttConnectionsPerProject);
+                if places_freed == 0
+                    && !self
+                        .has_place(device, &mut shared.locations[place], now.instant)
+                        .ok_or(Self::UNLEASED)?
+                {
                     return Err(Exceeded::size(Quota::MqttConnectionsPerProject, limit).into());
                 }
                 let ledgers = Ledgers {
@@ -45,7 +54,11 @@ impl Gateway {
                     tenant: Some(&mut shared.ledger),
                     ..Ledgers::default()
                 };
-                observed = match limits.admit(&Charge::new(Operation::MqttConnect, 0), ledgers, now.instant) {
+                let charge = Charge::new(Operation::MqttConnect, 0);
+                observed = match self
+                    .admit(Payer::device(device), limits, &charge, ledgers, now.instant)
+                    .ok_or(Self::UNLEASED)?
+                {
                     Verdict::Admit(observed) => observed,
                     Verdict::Wait(exceeded) | Verdict::Refuse(exceeded) => return Err(exceeded.into()),
                 };
@@ -65,6 +78,11 @@ impl Gateway {
         state.links.push(Link { mailbox: mailbox.clone(), number, is_direct, takes_commands: false });
         let status = state.touch_urgently(now);
         (status.session, status.left) = (Some((number, now.unix)), None);
+        if let Some(cluster) = &self.cluster {
+            status.node = cluster.standing.member();
+            cluster.announce_session(device.num_id, number);
+            self.hurry_status(device.num_id);
+        }
         self.announce(device, number, actor.gateway.as_deref(), None, now);
         drop(state);
 
@@ -80,7 +98,59 @@ impl Gateway {
         Ok(number)
     }
 
-    /// `cause` is `None` if the client said goodbye. A session that was replaced has ended already.
+    /// Whether the location has room for one more connection. `None` if this node must lease it first.
+    fn has_place(&self, device: &LiveDevice, location: &mut Location, now: Instant) -> Option<bool> {
+        let (id, open) = (Quota::MqttConnectionsPerProject, location.connections);
+        let allowance = Allowance { amount: device.registry.project.limit(id), window: None };
+        let Some(cluster) = self.cluster.as_ref().filter(|_| open < allowance.amount) else {
+            return Some(open < allowance.amount);
+        };
+        let (has_place, urgency) = match location.connection_share.fit(allowance, open, 1, now) {
+            Fit::Yes => (Some(true), location.connection_share.runs_low(open).then_some(Urgency::Soon)),
+            Fit::Full(_) => (Some(false), None),
+            Fit::Ask => (None, Some(Urgency::Now)),
+            Fit::Undecided => (None, None),
+        };
+        let want =
+            |urgency| Want { pool: Pool::Location, id: LimitId::Builtin(id), allowance, cost: 1, urgency };
+        cluster.want(Payer::device(device), urgency.map(want));
+        has_place
+    }
+
+    /// In a cluster, leases what a session needs before it begins, so that its messages need not wait.
+    pub(crate) async fn lease_for_session(
+        &self,
+        device: &LiveDevice,
+        is_direct: bool,
+    ) -> Result<(), Refusal> {
+        let Some(cluster) = &self.cluster else { return Ok(()) };
+        let (project, mut has_asked) = (&device.registry.project, false);
+        let attempt = || {
+            let (state, now) = (&mut *device.state.lock(), self.clock.now().instant);
+            let (shared, limits) = (&mut *project.state.lock(), &project.policy.load().limits);
+            let (device_ledger, tenant) = (&mut state.ledger, &mut shared.ledger.own);
+            let (mut wants, mut is_settled) = limits.wants_of_session(device_ledger, tenant, is_direct, now);
+            // What only spares a later wait is asked for once.
+            let is_again = std::mem::replace(&mut has_asked, true);
+            wants.retain(|want| !is_again || want.urgency == Urgency::Now);
+            cluster.want(Payer::device(device), wants);
+            if is_direct && state.links.is_empty() {
+                is_settled &=
+                    self.has_place(device, &mut shared.locations[device.registry.place], now).is_some();
+            }
+            is_settled.then_some(())
+        };
+        self.when_leased(attempt).await
+    }
+
+    /// Ends the device's sessions that one at another node has replaced.
+    pub(crate) fn end_sessions_before(&self, device: &LiveDevice, number: u64) {
+        for old in device.state.lock().links.iter().filter(|link| link.number < number) {
+            old.mailbox.post(Mail::Replaced { device: device.num_id, session: old.number });
+        }
+    }
+
+    /// `cause` is `None` if the client said goodbye. A session that was replaced here has ended already.
     pub(crate) fn end_session(&self, actor: &Actor, number: u64, cause: Option<&Refusal>, now: Now) {
         let device = &*actor.device;
         let mut state = device.state.lock();
@@ -96,24 +166,20 @@ impl Gateway {
         self.record(actor, Note::new(actor.session_events().0, outcome), now);
     }
 
-    /// Announces the end of the sessions that were open when the process last died.
-    pub(crate) async fn end_sessions_lost_in_a_crash(&self) -> Result<(), Refusal> {
+    /// Announces the end of the sessions that were open when the process last died, or `node` did.
+    pub(crate) async fn end_sessions_lost_in_a_crash(&self, node: Option<NodeId>) -> Result<(), Refusal> {
+        let cause = Refusal::Unavailable(
+            node.map_or("the gateway restarted", |_| "its node of the cluster was lost"),
+        );
         let (registries, now) = (self.directory.registries_under(""), self.clock.now());
         loop {
             let mut statuses = Vec::new();
-            for (registry, stored) in self.store.devices_stored_as_online(5_000).await? {
+            for (registry, stored) in self.store.devices_stored_as_online(node, 5_000).await? {
                 let Some(registry) = registries.iter().find(|live| live.number == registry) else { continue };
                 let device = LiveDevice::new(registry.clone(), stored, Vec::new());
                 let state = &mut *device.state.lock();
                 let number = state.status.session.map_or(0, |(number, _)| number);
-                self.went_offline(
-                    &device,
-                    state,
-                    number,
-                    true,
-                    Some(&Refusal::Unavailable("the gateway restarted")),
-                    now,
-                );
+                self.went_offline(&device, state, number, true, Some(&cause), now);
                 statuses.push((device.num_id, std::mem::take(&mut state.status)));
             }
             if statuses.is_empty() {
@@ -150,6 +216,7 @@ impl Gateway {
         );
         if state.links.is_empty() {
             state.touch_urgently(now).left = Some(Box::new((now.unix, message)));
+            self.hurry_status(device.num_id);
         }
     }
 

@@ -7,7 +7,7 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use weirgate_auth::Rules;
-use weirgate_quota::{Census, Limit, LimitId, Limits, Quota, Setting, TenantLedger};
+use weirgate_quota::{Census, Limit, LimitId, Limits, Quota, Setting, Share, TenantLedger};
 use weirgate_registry::{CustomLimit, ProjectSettings};
 
 use crate::metrics::ProjectCounters;
@@ -45,6 +45,8 @@ pub(crate) struct Location {
     pub(crate) registries: u64,
     pub(crate) devices: u64,
     pub(crate) connections: u64,
+    /// In a cluster, how many of those this node may have.
+    pub(crate) connection_share: Share,
     pub(crate) http_devices: Census,
 }
 

@@ -256,7 +256,12 @@ impl Refusal {
         }
     }
 
-    fn internal(cause: impl ToString) -> Self {
+    /// Not logged: whoever is starting the gateway reports it.
+    pub(crate) fn at_start(cause: impl ToString) -> Self {
+        Self::Internal(cause.to_string())
+    }
+
+    pub(crate) fn internal(cause: impl ToString) -> Self {
         let cause = cause.to_string();
         tracing::error!(cause, "storage failed");
         Self::Internal(cause)
@@ -270,8 +275,13 @@ impl From<Exceeded> for Refusal {
 }
 
 impl From<weirgate_registry::Error> for Refusal {
+    /// A cluster's database may be away for minutes. That is logged once, by whatever watches it.
     fn from(error: weirgate_registry::Error) -> Self {
-        Self::internal(error)
+        if error.is_unreachable() {
+            Self::Unavailable("the registry's database does not answer")
+        } else {
+            Self::internal(error)
+        }
     }
 }
 
@@ -280,6 +290,11 @@ impl From<weirgate_topics::Error> for Refusal {
         match error {
             weirgate_topics::Error::Gone => Self::NotFound("The topic or subscription".into()),
             weirgate_topics::Error::Exists => Self::Exists("The topic or subscription".into()),
+            weirgate_topics::Error::Registry(error) => error.into(),
+            weirgate_topics::Error::JetStream(cause) => {
+                tracing::debug!(cause, "JetStream failed");
+                Self::Unavailable("JetStream does not answer")
+            }
             other => Self::internal(other),
         }
     }

@@ -6,8 +6,9 @@ use weirgate_quota::{Charge, Excuse, Ledgers, Operation, Verdict};
 use weirgate_registry::Version;
 
 use crate::activity::{EventType, Note, Outcome};
+use crate::cluster::Payer;
 use crate::identity::Actor;
-use crate::ingest::Setback;
+use crate::ingest::{Setback, lease_wait};
 use crate::{Agent, Gateway, Now, Refusal, RelayFault, Upload};
 
 /// A request that storage cannot take for this long is answered, and the device tries again.
@@ -85,6 +86,19 @@ impl Request<'_> {
                         return Err(refusal);
                     }
                     Err(Setback::Busy(_, wait)) => wait,
+                    Err(Setback::Unleased) if now.instant > arrived.instant + PATIENCE / 5 => {
+                        return Err(Gateway::UNLEASED);
+                    }
+                    Err(Setback::Unleased) => {
+                        Box::pin(
+                            gateway
+                                .clock
+                                .sleep_until(now.instant + lease_wait(now.instant.since(arrived.instant))),
+                        )
+                        .await;
+                        now = gateway.clock.now();
+                        continue;
+                    }
                 };
             Box::pin(gateway.clock.sleep_until(now.instant + wait)).await;
             (now, was_held) = (gateway.clock.now(), true);
@@ -131,8 +145,9 @@ impl Request<'_> {
         if !is_new {
             config.data.clear();
         }
-        {
-            let (state, project) = (&mut *device.state.lock(), &device.registry.project);
+        let attempt = || {
+            let (state, project, now) =
+                (&mut *device.state.lock(), &device.registry.project, self.gateway.clock.now());
             let shared = &mut *project.state.lock();
             let ledgers = Ledgers {
                 device: Some(&mut state.ledger),
@@ -144,14 +159,20 @@ impl Request<'_> {
                 ..Ledgers::default()
             };
             let charge = Charge::new(Operation::HttpConfigRead, config.data.len());
-            if let Verdict::Wait(exceeded) | Verdict::Refuse(exceeded) =
-                project.policy.load().limits.admit(&charge, ledgers, now.instant)
-            {
-                return Err(exceeded.into());
-            }
-            if is_new {
-                state.touch(now).last_config_send = Some(now.unix);
-            }
+            self.gateway.admit(
+                Payer::device(device),
+                &project.policy.load().limits,
+                &charge,
+                ledgers,
+                now.instant,
+            )
+        };
+        if let Verdict::Wait(exceeded) | Verdict::Refuse(exceeded) = self.gateway.when_leased(attempt).await?
+        {
+            return Err(exceeded.into());
+        }
+        if is_new {
+            device.state.lock().touch(now).last_config_send = Some(now.unix);
         }
         self.gateway.record_detail(
             &self.actor,

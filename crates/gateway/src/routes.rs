@@ -35,6 +35,11 @@ pub(crate) struct Routes {
 }
 
 impl LiveRegistry {
+    pub(crate) fn is(&self, stored: &Registry) -> bool {
+        (self.number, &self.project.id, &self.location, &self.id)
+            == (stored.number, &stored.project, &stored.location, &stored.id)
+    }
+
     pub(crate) fn record(&self) -> Registry {
         let (project, settings) = (self.project.id.clone(), self.routes.load().settings.clone());
         Registry {

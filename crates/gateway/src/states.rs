@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use weirgate_registry::Version;
+use weirgate_registry::{Lock, Version};
 use weirgate_topics::{
     Attribute, Consumer, Delivery, Subscription, SubscriptionSettings, Terms, Topic, TopicSettings, Topics,
 };
@@ -49,7 +49,12 @@ impl Gateway {
     /// Returns once the registry has every state that was acknowledged before the call.
     pub(crate) async fn copy_states(&self) -> Result<(), Refusal> {
         let subscription = self.states.copier.lock().await;
-        let mut left = subscription.backlog().messages;
+        let mut left = subscription.backlog().await?.messages;
+        if left == 0 {
+            return Ok(());
+        }
+        // What another node has leased is in the registry once that node lets go of this.
+        let alone = self.store.lock(Lock::States).await?;
         let consumer = Consumer::new(
             subscription.clone(),
             Terms { max_messages: 4096, max_bytes: usize::MAX, lease: None },
@@ -60,8 +65,9 @@ impl Gateway {
                 break;
             }
             let as_state = |Delivery { message, .. }: &Delivery| {
-                let state =
-                    Version { number: message.number, time: message.time, data: message.payload.clone() };
+                // A stream that is made anew counts from the start, and its times go on rising.
+                let number = if self.cluster.is_some() { message.time as u64 } else { message.number };
+                let state = Version { number, time: message.time, data: message.payload.clone() };
                 Some((message.attribute(Attribute::DeviceNumId)?.parse().ok()?, state))
             };
             self.store
@@ -70,6 +76,7 @@ impl Gateway {
             subscription.acknowledge(&deliveries.iter().map(|delivery| delivery.ack_id).collect::<Vec<_>>());
             left = left.saturating_sub(deliveries.len() as u64);
         }
+        alone.release().await;
         Ok(())
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio_util::sync::CancellationToken;
 use weirgate_quota::{Instant, LimitId, Subject};
@@ -53,10 +54,12 @@ impl Writers {
 
 impl Gateway {
     /// Runs until `stop`. Each job has its own pace, so that a slow one delays no other.
-    pub async fn keep_up(&self, stop: &CancellationToken) {
+    pub async fn keep_up(self: &Arc<Self>, stop: &CancellationToken) {
         let seconds = Duration::from_secs;
-
         tokio::join!(
+            OptionFuture::from(
+                self.cluster.as_ref().map(|cluster| Box::pin(self.keep_in_touch(cluster, stop)))
+            ),
             self.repeat(pulse::BEAT, stop, || async { self.pulse.beat(self.clock.now().instant) }),
             self.repeat(seconds(1), stop, || self.tidy_topics()),
             self.repeat(seconds(1), stop, || self.copy_states()),
@@ -80,12 +83,20 @@ impl Gateway {
             self.write_behind(self.directory.loaded_devices(), true).await,
             self.write_activity().await,
             self.topics.save_subscriptions().await.map_err(Refusal::from),
+            OptionFuture::from(self.cluster.as_ref().map(|cluster| self.leave(cluster)))
+                .await
+                .unwrap_or(Ok(())),
         ];
         self.store.close().await;
         outcomes.into_iter().collect()
     }
 
-    async fn repeat<Job: Future>(&self, every: Duration, stop: &CancellationToken, job: impl Fn() -> Job) {
+    pub(crate) async fn repeat<Job: Future>(
+        &self,
+        every: Duration,
+        stop: &CancellationToken,
+        job: impl Fn() -> Job,
+    ) {
         loop {
             // A failure was logged where it happened, and the next round tries again.
             let _ = job().await;
@@ -205,8 +216,11 @@ impl Gateway {
         self.merge_usage(usage).await
     }
 
-    /// Saves what hour and day limits have counted since the last call.
+    /// Saves what hour and day limits have counted since the last call. In a cluster, leases hold that.
     pub async fn write_long_usage(&self) -> Result<(), Refusal> {
+        if self.cluster.is_some() {
+            return Ok(());
+        }
         let (mut written, now) = (self.writers.long_usage.lock().await, self.clock.now());
         let mut rows = Vec::new();
         for project in self

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
-use weirgate_registry::{Ranking, UnixMicros, UsageKey, UsageRow};
+use weirgate_registry::{Lock, Ranking, UnixMicros, UsageKey, UsageRow};
 
 use crate::device::LiveDevice;
 use crate::tally::{Taken, key};
@@ -226,6 +226,7 @@ impl Gateway {
     pub(crate) async fn merge_usage(&self, fresh: Vec<Taken>) -> Result<(), Refusal> {
         let now = self.clock.now();
         for chunk in fresh.chunks(1_000) {
+            let alone = self.store.lock(Lock::Usage).await?;
             let stored =
                 self.store.usage(&chunk.iter().map(|(key, _)| key.clone()).collect::<Vec<_>>()).await?;
             let stored: HashMap<_, _> = stored.iter().map(|row| (&row.key, row)).collect();
@@ -237,6 +238,7 @@ impl Gateway {
                 UsageRow { key: key.clone(), totals: totals(&periods), stale_at, periods: text }
             };
             self.store.put_usage(&chunk.iter().map(as_row).collect::<Vec<_>>()).await?;
+            alone.release().await;
         }
         Ok(())
     }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::ledger::{Needs, TenantParts};
 use crate::{
-    Action, Census, Dimension, Exceeded, Excuse, Instant, LastCounted, Ledger, Limit, Limits, Operation,
-    Quota, Scope, TenantLedger,
+    Action, Allowance, Census, Dimension, Exceeded, Excuse, Fit, Instant, LastCounted, Ledger, Limit,
+    LimitId, Limits, Operation, Pool, Quota, Scope, Subject, TenantLedger, Urgency, Want,
 };
 
 /// What one request costs, and who is asking.
@@ -67,6 +67,68 @@ pub enum Verdict {
 
 impl Limits {
     pub fn admit(&self, charge: &Charge<'_>, ledgers: Ledgers<'_>, now: Instant) -> Verdict {
+        self.judge(charge, ledgers, now, None).verdict()
+    }
+
+    /// As [`admit`](Self::admit), within this node's shares. It adds to `wants` the shares to lease.
+    /// `None`, with nothing charged, if the verdict depends on those.
+    pub fn admit_shared(
+        &self,
+        charge: &Charge<'_>,
+        ledgers: Ledgers<'_>,
+        now: Instant,
+        wants: &mut Vec<Want>,
+    ) -> Option<Verdict> {
+        let findings = self.judge(charge, ledgers, now, Some(wants));
+        (findings.worst.is_some() || !findings.lacks_share).then(|| findings.verdict())
+    }
+
+    /// The shares to lease before a device's session begins, so that none of its messages waits for
+    /// one, and whether its connect can be judged without them.
+    pub fn wants_of_session(
+        &self,
+        device: &mut Ledger,
+        tenant: &mut Ledger,
+        connects: bool,
+        now: Instant,
+    ) -> (Vec<Want>, bool) {
+        use Operation::{MqttConnect, MqttDelivery, MqttEvent, MqttState};
+        let (mut wants, mut is_settled) = (Vec::new(), true);
+        for operation in
+            [MqttConnect, MqttEvent, MqttState, MqttDelivery].into_iter().skip(usize::from(!connects))
+        {
+            for limit in self.for_everyone(operation).iter().filter(|limit| limit.is_shared()) {
+                let (ledger, pool) = match limit.scope {
+                    Scope::Device => (&mut *device, Pool::Device),
+                    Scope::Tenant => (&mut *tenant, Pool::Project(Subject::Tenant)),
+                    _ => continue,
+                };
+                let (meter, allowance) = (ledger.meter(limit), limit.allowance());
+                let (used, share) = (meter.used(now), meter.share.get_or_insert_default());
+                let urgency = match (share.fit(allowance, used, 1, now), operation == MqttConnect) {
+                    _ if share.is_whole(allowance) || allowance.amount == 0 => continue,
+                    (fit @ (Fit::Ask | Fit::Undecided), true) => {
+                        is_settled = false;
+                        (fit == Fit::Ask).then_some(Urgency::Now)
+                    }
+                    (_, false) if pool == Pool::Device => Some(Urgency::Whole),
+                    (fit, _) => (fit == Fit::Ask).then_some(Urgency::Soon),
+                };
+                wants.extend(urgency.map(|urgency| Want { pool, id: limit.id, allowance, cost: 1, urgency }));
+            }
+        }
+        (wants, is_settled)
+    }
+
+    /// Charges the request unless it finds something against it.
+    #[inline]
+    fn judge(
+        &self,
+        charge: &Charge<'_>,
+        ledgers: Ledgers<'_>,
+        now: Instant,
+        mut wants: Option<&mut Vec<Want>>,
+    ) -> Findings {
         let general = self.for_everyone(charge.operation);
         let personal = self.for_agent(charge.operation, charge.agent);
         let limits =
@@ -89,7 +151,29 @@ impl Limits {
                 continue;
             };
             let cost = charge.cost(limit.dimension);
-            let Err(retry_after) = meter.fits(limit.amount, cost, now) else { continue };
+            let mut fits = meter.fits(limit.amount, cost, now);
+            if let Some(wants) = wants.as_mut().filter(|_| limit.is_shared() && fits != Err(None)) {
+                let (used, allowance) = (meter.used(now), limit.allowance());
+                let share = meter.share.get_or_insert_default();
+                match share.fit(allowance, used, cost, now) {
+                    _ if share.is_whole(allowance) => {}
+                    Fit::Yes => {}
+                    Fit::Full(wait) => fits = Err(Some(wait)),
+                    fit => {
+                        let (pool, urgency) = (books.pool(limit.scope, is_personal, charge), Urgency::Now);
+                        wants.extend((fit == Fit::Ask).then_some(Want {
+                            pool,
+                            id: limit.id,
+                            allowance,
+                            cost,
+                            urgency,
+                        }));
+                        findings.lacks_share = true;
+                        continue;
+                    }
+                }
+            }
+            let Err(retry_after) = fits else { continue };
             let exceeded = Exceeded::rate(limit, retry_after);
             let is_excused = |wait| {
                 charge
@@ -104,9 +188,26 @@ impl Limits {
                 findings.add(exceeded, waits);
             }
         }
+        let limit = self.get(Quota::HttpDevicesPerProject);
+        let places = Allowance { amount: limit, window: None };
+        let want_place = |urgency| {
+            let id = LimitId::Builtin(Quota::HttpDevicesPerProject);
+            Want { pool: Pool::Location, id, allowance: places, cost: 1, urgency }
+        };
         if let Some((census, device)) = &mut http_devices {
-            let limit = self.get(Quota::HttpDevicesPerProject);
-            if let Err(retry_after) = census.fits(**device, limit, now) {
+            let mut fits = census.fits(**device, limit, now);
+            if let Some(wants) = wants.as_mut().filter(|_| fits.is_ok() && !device.is_active(now)) {
+                let used = census.active(now);
+                match census.share.fit(places, used, 1, now) {
+                    Fit::Yes => wants.extend(census.share.runs_low(used).then(|| want_place(Urgency::Soon))),
+                    Fit::Full(wait) => fits = Err(Some(wait)),
+                    fit => {
+                        wants.extend((fit == Fit::Ask).then(|| want_place(Urgency::Now)));
+                        findings.lacks_share = true;
+                    }
+                }
+            }
+            if let Err(retry_after) = fits {
                 findings.add(
                     Exceeded { retry_after, ..Exceeded::size(Quota::HttpDevicesPerProject, limit) },
                     false,
@@ -114,18 +215,25 @@ impl Limits {
             }
         }
 
-        let verdict = findings.verdict();
-        if let Verdict::Admit(_) = verdict {
+        if findings.worst.is_none() && !findings.lacks_share {
             for (limit, is_personal) in limits() {
-                if let Some(ledger) = books.ledger(limit.scope, is_personal) {
-                    ledger.meter(limit).charge(charge.cost(limit.dimension), charge.excuse.as_ref(), now);
+                let Some(ledger) = books.ledger(limit.scope, is_personal) else { continue };
+                let (meter, cost) = (ledger.meter(limit), charge.cost(limit.dimension));
+                meter.charge(cost, charge.excuse.as_ref(), now);
+                if let Some(wants) = &mut wants {
+                    let used = meter.used(now);
+                    if meter.share.as_mut().is_some_and(|share| share.runs_low(used)) {
+                        let (pool, allowance) =
+                            (books.pool(limit.scope, is_personal, charge), limit.allowance());
+                        wants.push(Want { pool, id: limit.id, allowance, cost, urgency: Urgency::Soon });
+                    }
                 }
             }
             if let Some((census, device)) = http_devices {
                 census.count(device, now);
             }
         }
-        verdict
+        findings
     }
 }
 
@@ -143,6 +251,26 @@ struct Books<'a> {
 }
 
 impl Books<'_> {
+    /// Names the ledger that [`ledger`](Self::ledger) gives.
+    fn pool(&self, scope: Scope, is_personal: bool, charge: &Charge<'_>) -> Pool {
+        let (agent, user) = (charge.agent, charge.user.unwrap_or_default());
+        let parts = self.tenant.as_ref();
+        let counted_as = if parts.is_some_and(|it| it.is_lumped) { "" } else { agent }.into();
+        let subject = match scope {
+            Scope::Connection | Scope::Device => return Pool::Device,
+            Scope::Registry => return Pool::Registry,
+            Scope::Tenant => Subject::Tenant,
+            Scope::Agent => Subject::Agent(counted_as),
+            Scope::User if is_personal && parts.is_some_and(|it| it.user_of_agent.is_some()) => {
+                Subject::UserOfAgent(format!("{agent}\n{user}").into())
+            }
+            Scope::User if !is_personal && parts.is_some_and(|it| it.user.is_some()) => {
+                Subject::User(user.into())
+            }
+            Scope::User => Subject::UnnamedUserOf(counted_as),
+        };
+        Pool::Project(subject.into_owned())
+    }
     fn ledger(&mut self, scope: Scope, is_personal: bool) -> Option<&mut Ledger> {
         match scope {
             Scope::Connection => self.connection.as_deref_mut(),
@@ -165,6 +293,7 @@ struct Findings {
     /// The limit to name, and whether it only asks for a wait.
     worst: Option<(Exceeded, bool)>,
     longest_wait: Duration,
+    lacks_share: bool,
 }
 
 impl Findings {

@@ -1,7 +1,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::Instant;
+use crate::{Instant, Share, Stake};
 
 const ACTIVE_FOR: Duration = Duration::from_secs(300);
 const SLOT: Duration = Duration::from_secs(1);
@@ -12,6 +12,7 @@ pub struct Census {
     /// How many devices were last seen in the slot that began at each time.
     slots: VecDeque<(Instant, u64)>,
     active: u64,
+    pub(crate) share: Share,
 }
 
 /// The slot that one device is counted in. The device keeps it.
@@ -30,6 +31,12 @@ impl Census {
             self.active -= count;
         }
         self.active
+    }
+
+    pub fn stake(&mut self, now: Instant) -> Stake<'_> {
+        let used = self.active(now);
+        let expiries = self.slots.iter().map(|&(began, count)| (began + ACTIVE_FOR, count)).collect();
+        Stake { share: &mut self.share, used, expiries }
     }
 
     /// `Err` holds the wait until there is room for this device, or `None` if there never is.

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use foldhash::HashMap;
 
 use crate::meter::Meter;
-use crate::{Instant, Limit, LimitId, Window};
+use crate::{Allowance, Instant, Limit, LimitId, Stake, Window};
 
 /// Past this many users, or agents that are not registered devices, new names share an allowance.
 pub(crate) const MAX_NAMES: usize = 100_000;
@@ -23,19 +23,35 @@ impl Ledger {
 
     /// Frees what has slid out of every window, and says whether anything is left.
     pub fn prune(&mut self, now: Instant) -> bool {
-        self.meters.retain_mut(|(_, meter)| meter.used(now) > 0);
+        self.meters.retain_mut(|(_, meter)| meter.used(now) > 0 || meter.share.is_some());
         self.meters.shrink_to_fit();
-        !self.meters.is_empty()
+        self.meters.iter_mut().any(|(_, meter)| meter.used(now) > 0)
+    }
+
+    /// Makes sure that [`stakes`](Self::stakes) has this limit.
+    pub fn open_share(&mut self, id: LimitId, allowance: Allowance) {
+        if let Some(window) = allowance.window {
+            self.meter_of(id, window).share.get_or_insert_default();
+        }
+    }
+
+    /// The limits of which this node has a share.
+    pub fn stakes(&mut self, now: Instant) -> impl Iterator<Item = (LimitId, Stake<'_>)> {
+        self.meters.iter_mut().filter_map(move |(id, meter)| Some((*id, meter.stake(now)?)))
     }
 
     pub(crate) fn meter(&mut self, limit: &Limit) -> &mut Meter {
-        let index = self.meters.iter().position(|(id, _)| *id == limit.id).unwrap_or_else(|| {
+        self.meter_of(limit.id, limit.window)
+    }
+
+    fn meter_of(&mut self, id: LimitId, window: Window) -> &mut Meter {
+        let index = self.meters.iter().position(|(known, _)| *known == id).unwrap_or_else(|| {
             self.meters.reserve_exact(1);
-            self.meters.push((limit.id, Meter::new(limit.window)));
+            self.meters.push((id, Meter::new(window)));
             self.meters.len() - 1
         });
         let meter = &mut self.meters[index].1;
-        meter.set_window(limit.window);
+        meter.set_window(window);
         meter
     }
 }
@@ -60,7 +76,7 @@ struct AgentLedger {
 }
 
 /// Names one ledger inside a [`TenantLedger`], for saving and restoring it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Subject<'a> {
     Tenant,
     Agent(Cow<'a, str>),
@@ -70,6 +86,19 @@ pub enum Subject<'a> {
     UserOfAgent(Cow<'a, str>),
 }
 
+impl Subject<'_> {
+    pub fn into_owned(self) -> Subject<'static> {
+        let own = |name: Cow<'_, str>| Cow::Owned(name.into_owned());
+        match self {
+            Self::Tenant => Subject::Tenant,
+            Self::Agent(name) => Subject::Agent(own(name)),
+            Self::UnnamedUserOf(name) => Subject::UnnamedUserOf(own(name)),
+            Self::User(name) => Subject::User(own(name)),
+            Self::UserOfAgent(key) => Subject::UserOfAgent(own(key)),
+        }
+    }
+}
+
 /// The ledgers inside a [`TenantLedger`] that one request touches.
 pub(crate) struct TenantParts<'a> {
     pub(crate) own: &'a mut Ledger,
@@ -77,6 +106,8 @@ pub(crate) struct TenantParts<'a> {
     pub(crate) unnamed_user: Option<&'a mut Ledger>,
     pub(crate) user: Option<&'a mut Ledger>,
     pub(crate) user_of_agent: Option<&'a mut Ledger>,
+    /// The agent is past the cap, and shares the ledgers of the empty name.
+    pub(crate) is_lumped: bool,
 }
 
 /// Which of the maps a request needs, so that it pays for no other lookup.
@@ -101,14 +132,17 @@ impl TenantLedger {
 
     /// What one subject has used of a limit. Asking makes no entry for it.
     pub fn used(&mut self, subject: &Subject<'_>, id: LimitId, now: Instant) -> u64 {
-        let ledger = match subject {
+        self.find(subject).map_or(0, |ledger| ledger.used(id, now))
+    }
+
+    pub fn find(&mut self, subject: &Subject<'_>) -> Option<&mut Ledger> {
+        match subject {
             Subject::Tenant => Some(&mut self.own),
             Subject::Agent(name) => self.agents.get_mut(&**name).map(|agent| &mut agent.own),
             Subject::UnnamedUserOf(name) => self.agents.get_mut(&**name).map(|agent| &mut agent.unnamed_user),
             Subject::User(name) => self.users.get_mut(&**name),
             Subject::UserOfAgent(key) => self.users_of_agents.get_mut(&**key),
-        };
-        ledger.map_or(0, |ledger| ledger.used(id, now))
+        }
     }
 
     /// How many agents and users have usage.
@@ -169,9 +203,11 @@ impl TenantLedger {
         });
         let user = user.filter(|_| needs.user).and_then(|user| find_or_add(users, user, false));
         let unnamed = (needs.user && user.is_none()) || (needs.user_of_agent && user_of_agent.is_none());
-        let mut parts = TenantParts { own, agent: None, unnamed_user: None, user, user_of_agent };
+        let mut parts =
+            TenantParts { own, agent: None, unnamed_user: None, user, user_of_agent, is_lumped: false };
         if needs.agent || unnamed {
             let has_room = registered || agents.len() < MAX_NAMES || agents.contains_key(agent);
+            parts.is_lumped = !has_room;
             if let Some(agent) = find_or_add(agents, if has_room { agent } else { "" }, true) {
                 (parts.agent, parts.unnamed_user) = (Some(&mut agent.own), Some(&mut agent.unnamed_user));
             }

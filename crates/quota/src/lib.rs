@@ -25,10 +25,13 @@ mod ledger;
 mod limit;
 mod limits;
 mod meter;
+mod share;
 mod time;
 
 #[cfg(test)]
 mod guarantees;
+#[cfg(test)]
+mod share_tests;
 
 pub use admission::{Charge, Ledgers, Verdict};
 pub use backlog::{Backlog, Excuse};
@@ -38,4 +41,5 @@ pub use exceeded::Exceeded;
 pub use ledger::{Ledger, Subject, TenantLedger};
 pub use limit::{Action, Dimension, Limit, LimitId, Operation, Scope, Setting, Window};
 pub use limits::Limits;
+pub use share::{Allowance, Fit, Grant, Holding, Moment, Other, Pool, Share, Stake, Urgency, Want};
 pub use time::Instant;

@@ -146,7 +146,7 @@ impl Operation {
 }
 
 /// Usage is kept under this id, so it outlives a change to the limit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum LimitId {
     Builtin(Quota),
     /// The twin of `mqtt_messages_per_connection` that paces other packets. It counts apart, so
@@ -174,6 +174,17 @@ pub struct Limit {
     pub window: Window,
     pub amount: u64,
     pub action: Action,
+}
+
+impl Limit {
+    /// Whether the nodes of a cluster must share it out. One that only observes refuses nothing.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.scope != Scope::Connection && self.action != Action::Observe
+    }
+
+    pub(crate) fn allowance(&self) -> crate::Allowance {
+        crate::Allowance { amount: self.amount, window: Some(self.window) }
+    }
 }
 
 /// The value in force for one row of the catalogue.

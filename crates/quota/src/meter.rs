@@ -1,7 +1,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::{Excuse, Instant, Limit, Window};
+use crate::{Excuse, Instant, Limit, Share, Stake, Window};
 
 /// A request is always forgotten this much early, so that delay on the way cannot make a client
 /// that keeps to the limit look as if it did not.
@@ -21,6 +21,8 @@ pub(crate) struct Meter {
     /// What was admitted since the start of the sender's present excuse.
     excused_since: Instant,
     excused_amount: u64,
+    /// In a cluster, how much of the limit this node may spend.
+    pub(crate) share: Option<Box<Share>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +40,7 @@ impl Meter {
             last_charged: Instant::default(),
             excused_since: Instant::NEVER,
             excused_amount: 0,
+            share: None,
         }
     }
 
@@ -106,6 +109,12 @@ impl Meter {
     /// When each remembered amount was admitted, oldest first.
     pub(crate) fn history(&self) -> impl Iterator<Item = (Instant, u64)> {
         self.slots.iter().map(|slot| (slot.began, slot.amount))
+    }
+
+    pub(crate) fn stake(&mut self, now: Instant) -> Option<Stake<'_>> {
+        let used = self.used(now);
+        let expiries = self.slots.iter().map(|slot| (self.expiry(slot), slot.amount)).collect();
+        Some(Stake { share: self.share.as_mut()?, used, expiries })
     }
 
     fn expiry(&self, slot: &Slot) -> Instant {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use sqlx::Row as _;
 
 use crate::sql::{Statement, for_rows, keep_newest};
-use crate::{Error, Store, UnixMicros};
+use crate::{Error, Lock, Store, UnixMicros};
 
 #[derive(Clone, Debug)]
 pub struct ActivityRow {
@@ -46,11 +46,12 @@ impl Store {
                 (*status).into(),
                 entry.into(),
             ]);
-            replaced.extend(replaces.map(|number| [number.into()]));
+            replaced.extend(replaces.map(|number| [(*history).into(), number.into()]));
             touched.entry(*keep).or_default().push(*history);
         }
-        let mut transaction = self.begin().await?;
-        for_rows(&mut transaction, "DELETE FROM activity WHERE number IN ({rows})", &replaced).await?;
+        let mut transaction = self.begin_alone(Lock::Activity).await?;
+        let delete = "DELETE FROM activity WHERE (history, number) IN (SELECT * FROM ({rows}) AS given)";
+        for_rows(&mut transaction, delete, &replaced).await?;
         for_rows(&mut transaction, "INSERT INTO activity {rows} ON CONFLICT DO NOTHING", &rows).await?;
         for (keep, histories) in touched {
             keep_newest(&mut transaction, ("activity", "history"), histories, keep).await?;

@@ -1,12 +1,14 @@
 //! Devices, their bindings to gateways, and their status.
 
+use std::collections::HashMap;
+
 use futures_util::TryStreamExt as _;
 use sqlx::Row as _;
 use sqlx::any::AnyRow;
 
 use crate::history::read_version;
 use crate::sql::{Parameter, Statement, chunks, for_rows, from_json, json, unsigned};
-use crate::{Device, DeviceStatus, Error, Store};
+use crate::{Device, DeviceStatus, Error, Lock, NodeId, Store};
 
 /// A page ends early once it holds this much, which keeps a reply under gRPC's usual 4 MB.
 const PAGE_BYTES: usize = 3 << 20;
@@ -147,22 +149,18 @@ impl Store {
         after: &str,
         limit: usize,
     ) -> Result<Page<Device>, Error> {
-        let (source, order) = match (filter.bound_to_gateway, filter.gateways_of_device) {
-            (Some(gateway), _) => (
-                format!(
-                    "bindings AS b CROSS JOIN devices AS d ON d.num_id = b.device AND b.gateway = {gateway}"
-                ),
-                "b.device_id",
-            ),
-            (_, Some(device)) => (
-                format!(
-                    "bindings AS b CROSS JOIN devices AS d ON d.num_id = b.gateway AND b.device = {device}"
-                ),
-                "d.id",
-            ),
-            _ => ("devices AS d".to_owned(), "d.id"),
+        // SQLite takes a CROSS JOIN for the order in which to search.
+        let bound = "bindings AS b CROSS JOIN devices AS d";
+        let (source, link, order) = match (filter.bound_to_gateway, filter.gateways_of_device) {
+            (Some(gateway), _) => {
+                (bound, format!(" AND d.num_id = b.device AND b.gateway = {gateway}"), "b.device_id")
+            }
+            (_, Some(device)) => {
+                (bound, format!(" AND d.num_id = b.gateway AND b.device = {device}"), "d.id")
+            }
+            _ => ("devices AS d", String::new(), "d.id"),
         };
-        let mut text = format!("SELECT {} WHERE d.registry = $1", detail.columns_from(&source));
+        let mut text = format!("SELECT {} WHERE d.registry = $1{link}", detail.columns_from(source));
         if let Some(is_gateway) = filter.is_gateway {
             text += &format!(" AND d.is_gateway = {}", u8::from(is_gateway));
         }
@@ -256,23 +254,39 @@ impl Store {
         Ok(statement.map(&self.readers, |row| unsigned(row, 0)).await?.pop().unwrap_or_default())
     }
 
-    /// Skips the devices that have been deleted since.
+    /// Skips the devices that have been deleted since. What another node has seen later is kept.
     pub async fn put_statuses(&self, statuses: &[(u64, DeviceStatus)]) -> Result<(), Error> {
+        let mut transaction = self.begin_alone(Lock::Statuses).await?;
+        let mut statuses: HashMap<_, _> = statuses.iter().cloned().collect();
+        let others: Vec<_> = statuses.keys().filter(|_| self.is_shared).map(|&it| [it.into()]).collect();
+        for chunk in chunks(&others) {
+            let statement = Statement::new("SELECT device, status FROM statuses WHERE device IN ({rows})");
+            let read = |row: &AnyRow| Ok((unsigned(row, 0)?, from_json(row, 1)?));
+            for (num_id, stored) in statement.with_rows(chunk).map(&mut *transaction, read).await? {
+                statuses.entry(num_id).or_default().absorb(stored);
+            }
+        }
         let rows: Vec<_> =
             statuses.iter().map(|(num_id, status)| status_row(*num_id, status)).collect::<Result<_, _>>()?;
         let text = "INSERT INTO statuses SELECT given.* FROM ({rows}) AS given
                     WHERE EXISTS (SELECT 1 FROM devices WHERE num_id = given.column1)
                     ON CONFLICT (device) DO UPDATE SET online = excluded.online, status = excluded.status";
-        let mut transaction = self.begin().await?;
         for_rows(&mut transaction, text, &rows).await?;
         Ok(transaction.commit().await?)
     }
 
-    /// Some of the devices whose stored status says that they are online, each with its registry.
-    pub async fn devices_stored_as_online(&self, limit: u64) -> Result<Vec<(u64, Device)>, Error> {
+    /// Some of the devices whose stored status says that they are online at `node`, each with its registry.
+    pub async fn devices_stored_as_online(
+        &self,
+        node: Option<NodeId>,
+        limit: u64,
+    ) -> Result<Vec<(u64, Device)>, Error> {
         let detail = Detail { status: true, ..Detail::default() };
-        let text = "SELECT d.num_id, d.id, s.status, d.registry
-                    FROM statuses AS s CROSS JOIN devices AS d ON d.num_id = s.device WHERE s.online = 1 LIMIT $1";
+        let text = format!(
+            "SELECT d.num_id, d.id, s.status, d.registry FROM statuses AS s CROSS JOIN devices AS d
+            WHERE d.num_id = s.device AND s.online = {} LIMIT $1",
+            online_at(node)
+        );
         Statement::new(text)
             .with(limit)
             .map(&self.readers, |row| Ok((unsigned(row, 3)?, detail.read(row)?)))
@@ -280,8 +294,14 @@ impl Store {
     }
 }
 
+/// What the column `online` holds while a session lasts.
+fn online_at(node: Option<NodeId>) -> u64 {
+    node.map_or(1, |node| node.get().into())
+}
+
 pub(crate) fn status_row(num_id: u64, status: &DeviceStatus) -> Result<[Parameter; 3], Error> {
-    Ok([num_id.into(), status.is_online().into(), json(status)?])
+    let online = if status.is_online() { online_at(status.node) } else { 0 };
+    Ok([num_id.into(), online.into(), json(status)?])
 }
 
 pub(crate) fn count_devices(registry: u64, change: i64) -> Statement {

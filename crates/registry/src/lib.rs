@@ -6,6 +6,7 @@
 
 mod activity;
 mod bulk;
+mod cluster;
 mod devices;
 mod history;
 mod model;
@@ -16,12 +17,14 @@ mod sql;
 mod usage;
 
 use std::path::Path;
+use std::time::Duration;
 
 use sqlx::any::AnyPoolOptions;
 use sqlx::{AnyConnection, AnyPool, Connection as _};
 
 pub use activity::{ActivityQuery, ActivityRow};
 pub use bulk::DeviceWrite;
+pub use cluster::{Change, Lease, LeaseBook, Lock, LockGuard, Node, NodeId};
 pub use devices::{Detail, DeviceFilter, Page};
 pub use model::*;
 pub use usage::{LongUsage, Ranking, UsageKey, UsageRow};
@@ -33,8 +36,10 @@ pub type UnixMicros = i64;
 #[derive(Clone)]
 pub struct Store {
     readers: AnyPool,
-    /// One connection, so that writers queue here and not on SQLite's lock.
+    /// In SQLite one connection, so that writers queue here and not on its lock.
     writer: AnyPool,
+    /// Other nodes write to it too.
+    is_shared: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -45,6 +50,19 @@ pub enum Error {
     Damaged(#[from] serde_json::Error),
     #[error(transparent)]
     Sql(#[from] sqlx::Error),
+}
+
+impl Error {
+    /// Whether the connection failed, or the server is stopping or starting.
+    pub fn is_unreachable(&self) -> bool {
+        match self {
+            Self::Sql(sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut) => true,
+            Self::Sql(sqlx::Error::Database(error)) => {
+                error.code().is_some_and(|code| code.starts_with("57P"))
+            }
+            _ => false,
+        }
+    }
 }
 
 impl Store {
@@ -62,9 +80,35 @@ impl Store {
             })
         };
         // A reader's cache is emptied by every write, so a large one would only cost memory.
-        let store =
-            Self { writer: pool(1, 2_000).connect(&url).await?, readers: pool(3, 256).connect_lazy(&url)? };
-        store.migrate(path).await?;
+        let store = Self {
+            writer: pool(1, 2_000).connect(&url).await?,
+            readers: pool(3, 256).connect_lazy(&url)?,
+            is_shared: false,
+        };
+        store.migrate(Some(path)).await?;
+        Ok(store)
+    }
+
+    /// Connects to a cluster's database, creating or migrating its tables as needed.
+    pub async fn open_postgres(url: &str) -> Result<Self, Error> {
+        sqlx::any::install_default_drivers();
+        let pool = |size| {
+            let options = AnyPoolOptions::new().max_connections(size).acquire_timeout(Duration::from_secs(3));
+            // A node that is cut off must not keep its locks.
+            let settings =
+                "SET idle_in_transaction_session_timeout = '10s'; SET client_min_messages = warning";
+            options.after_connect(move |connection, _| {
+                Box::pin(async move { sqlx::Executor::execute(connection, settings).await.map(drop) })
+            })
+        };
+        // A pool would hide why it cannot connect.
+        AnyConnection::connect(url).await?.close().await?;
+        let store = Self {
+            writer: pool(12).connect_lazy(url)?,
+            readers: pool(6).connect_lazy(url)?,
+            is_shared: true,
+        };
+        store.migrate(None).await?;
         Ok(store)
     }
 
@@ -86,7 +130,7 @@ impl Store {
     }
 
     async fn begin(&self) -> Result<sql::Transaction, Error> {
-        Ok(self.writer.begin_with("BEGIN IMMEDIATE").await?)
+        Ok(self.writer.begin_with(if self.is_shared { "BEGIN" } else { "BEGIN IMMEDIATE" }).await?)
     }
 }
 

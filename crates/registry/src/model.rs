@@ -184,6 +184,9 @@ pub struct DeviceStatus {
     pub session: Option<(u64, UnixMicros)>,
     /// When and why that session ended. `None` while it lasts.
     pub left: Option<Box<(UnixMicros, String)>>,
+    /// The node of a cluster that holds that session.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<std::num::NonZeroU32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -195,6 +198,26 @@ pub struct LastError {
 }
 
 impl DeviceStatus {
+    pub const CONFIG_ACKS_KEPT: usize = 10;
+
+    /// Takes whatever is newer in what another node has seen.
+    pub fn absorb(&mut self, other: Self) {
+        self.last_heartbeat = self.last_heartbeat.max(other.last_heartbeat);
+        self.last_event = self.last_event.max(other.last_event);
+        self.last_state = self.last_state.max(other.last_state);
+        self.last_config_send = self.last_config_send.max(other.last_config_send);
+        self.last_error = self.last_error.take().into_iter().chain(other.last_error).max_by_key(|it| it.time);
+        self.last_gateway =
+            self.last_gateway.take().into_iter().chain(other.last_gateway).max_by_key(|it| it.1);
+        if (other.session, other.left.is_some()) > (self.session, self.left.is_some()) {
+            (self.session, self.left, self.node) = (other.session, other.left, other.node);
+        }
+        let acks = &mut self.config_acks;
+        acks.extend(other.config_acks);
+        acks.sort_unstable_by_key(|&(version, time)| (version, std::cmp::Reverse(time)));
+        acks.dedup_by_key(|(version, _)| *version);
+        acks.drain(..acks.len().saturating_sub(Self::CONFIG_ACKS_KEPT));
+    }
     pub fn is_online(&self) -> bool {
         self.session.is_some() && self.left.is_none()
     }

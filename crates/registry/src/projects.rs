@@ -6,8 +6,12 @@ use crate::sql::{Statement, from_json, json};
 use crate::{Error, ProjectSettings, Store, Token};
 
 impl Store {
-    pub async fn projects(&self) -> Result<Vec<(String, ProjectSettings)>, Error> {
-        let statement = Statement::new("SELECT id, settings FROM projects");
+    /// Every project, or `only` that one.
+    pub async fn projects(&self, only: Option<&str>) -> Result<Vec<(String, ProjectSettings)>, Error> {
+        let statement = match only {
+            Some(id) => Statement::new("SELECT id, settings FROM projects WHERE id = $1").with(id),
+            None => Statement::new("SELECT id, settings FROM projects"),
+        };
         statement.map(&self.readers, |row| Ok((row.try_get(0)?, from_json(row, 1)?))).await
     }
 

@@ -4,10 +4,11 @@ use crate::sql::{Statement, from_json, json, unsigned};
 use crate::{Error, Registry, RegistrySettings, Store};
 
 impl Store {
-    /// Every registry, and how many devices it has.
-    pub async fn registries(&self) -> Result<Vec<(Registry, u64)>, Error> {
-        let statement =
-            Statement::new("SELECT number, project, location, id, settings, devices FROM registries");
+    /// Every registry, or `only` the one with that number, and how many devices it has.
+    pub async fn registries(&self, only: Option<u64>) -> Result<Vec<(Registry, u64)>, Error> {
+        let text = "SELECT number, project, location, id, settings, devices FROM registries
+            WHERE number BETWEEN $1 AND $2";
+        let statement = Statement::new(text).with(only.unwrap_or(0)).with(only.unwrap_or(u64::MAX));
         let read = |row: &sqlx::any::AnyRow| {
             let (project, location, id) = (row.try_get(1)?, row.try_get(2)?, row.try_get(3)?);
             let registry =

@@ -5,10 +5,12 @@ use std::path::Path;
 use sqlx::{Executor as _, Row as _};
 
 use crate::sql::Statement;
-use crate::{Error, Store};
+use crate::{Error, Lock, Store};
 
 /// In SQLite an `INTEGER PRIMARY KEY` has 64 bits, and is the row itself rather than an index to it.
-const MIGRATIONS: &[&str] = &["
+/// Each entry has a part for both databases, and one for PostgreSQL alone.
+const MIGRATIONS: &[(&str, &str)] = &[(
+    "
     CREATE TABLE projects (id TEXT PRIMARY KEY, settings TEXT NOT NULL);
     CREATE TABLE tokens (
         project TEXT NOT NULL REFERENCES projects, name TEXT NOT NULL, token TEXT NOT NULL,
@@ -54,10 +56,55 @@ const MIGRATIONS: &[&str] = &["
         project TEXT NOT NULL, kind TEXT NOT NULL, name TEXT NOT NULL, limit_number BIGINT NOT NULL,
         time BIGINT NOT NULL, amounts TEXT NOT NULL, PRIMARY KEY (project, kind, name, limit_number));
     CREATE INDEX long_usage_by_age ON long_usage (time);
-"];
+",
+    "
+    ALTER TABLE activity DROP CONSTRAINT activity_pkey, ADD PRIMARY KEY (history, number);
+    DROP INDEX activity_by_history, statuses_online;
+    CREATE INDEX activity_by_age ON activity (number);
+    CREATE INDEX statuses_online ON statuses (online) WHERE online <> 0;
+    CREATE TABLE documents (name TEXT COLLATE \"C\" PRIMARY KEY, text TEXT NOT NULL);
+    CREATE TABLE nodes (id BIGSERIAL PRIMARY KEY, beats BIGINT NOT NULL, ended BIGINT);
+    CREATE TABLE leases (
+        subject TEXT COLLATE \"C\" NOT NULL, node BIGINT NOT NULL, written BIGINT NOT NULL,
+        lasts BIGINT NOT NULL, holdings TEXT NOT NULL, PRIMARY KEY (subject, node));
+    CREATE INDEX leases_by_age ON leases (node, written);
+    CREATE TABLE changes (number BIGSERIAL PRIMARY KEY, kind TEXT NOT NULL, name TEXT NOT NULL);
+
+    -- A change is noted in its own transaction, so no node can miss one. The lock makes changes
+    -- visible in the order of their numbers.
+    CREATE FUNCTION note_change() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        PERFORM pg_advisory_xact_lock(22343, 0);
+        INSERT INTO changes (kind, name)
+            VALUES (TG_ARGV[0], COALESCE(to_jsonb(NEW), to_jsonb(OLD)) ->> TG_ARGV[1]);
+        RETURN NULL;
+    END $$;
+    CREATE TRIGGER noted AFTER INSERT OR UPDATE OR DELETE ON documents
+        FOR EACH ROW EXECUTE FUNCTION note_change('documents', 'name');
+    CREATE TRIGGER noted AFTER INSERT OR UPDATE ON projects
+        FOR EACH ROW EXECUTE FUNCTION note_change('project', 'id');
+    CREATE TRIGGER noted AFTER INSERT OR UPDATE OR DELETE ON registries
+        FOR EACH ROW EXECUTE FUNCTION note_change('registry', 'number');
+    CREATE TRIGGER noted AFTER INSERT OR DELETE ON tokens
+        FOR EACH ROW EXECUTE FUNCTION note_change('tokens', 'project');
+    CREATE TRIGGER noted AFTER UPDATE OR DELETE ON devices
+        FOR EACH ROW EXECUTE FUNCTION note_change('device', 'num_id');
+    CREATE TRIGGER noted AFTER INSERT OR DELETE ON bindings
+        FOR EACH ROW EXECUTE FUNCTION note_change('device', 'device');
+    CREATE TRIGGER noted AFTER INSERT ON configs
+        FOR EACH ROW WHEN (NEW.number > 1) EXECUTE FUNCTION note_change('config', 'device');
+",
+)];
 
 impl Store {
-    pub(crate) async fn migrate(&self, path: &Path) -> Result<(), Error> {
+    /// `path` is that of the SQLite file, which is copied first.
+    pub(crate) async fn migrate(&self, path: Option<&Path>) -> Result<(), Error> {
+        let alone = self.lock(Lock::Changes).await?;
+        self.apply_migrations(path).await?;
+        alone.release().await;
+        Ok(())
+    }
+
+    async fn apply_migrations(&self, path: Option<&Path>) -> Result<(), Error> {
         self.writer.execute("CREATE TABLE IF NOT EXISTS format (version BIGINT NOT NULL)").await?;
         let rows = Statement::new("SELECT version FROM format").rows(&self.writer).await?;
         let version: i64 = rows.first().map_or(Ok(0), |row| row.try_get(0))?;
@@ -66,15 +113,21 @@ impl Store {
         if pending.is_empty() {
             return Ok(());
         }
-        if version > 0 {
+        if let Some(path) = path.filter(|_| version > 0) {
             let copy = path.with_extension(format!("version-{version}.sqlite"));
             // A copy from an attempt that was cut short may be incomplete.
             let _ = std::fs::remove_file(&copy);
             self.copy_to(&copy).await?;
         }
         let mut transaction = self.begin().await?;
-        for &migration in pending {
-            transaction.execute(migration).await?;
+        for &(for_both, for_cluster) in pending {
+            if self.is_shared {
+                // Keys of 64 bits, and text that sorts by its bytes, as in SQLite.
+                let text = for_both.replace("INTEGER", "BIGINT").replace(" TEXT", " TEXT COLLATE \"C\"");
+                transaction.execute(sqlx::AssertSqlSafe(text + for_cluster)).await?;
+            } else {
+                transaction.execute(for_both).await?;
+            }
         }
         transaction.execute("DELETE FROM format").await?;
         Statement::new("INSERT INTO format VALUES ($1)")

@@ -42,14 +42,15 @@ impl From<bool> for Parameter {
 }
 
 impl From<&str> for Parameter {
+    /// PostgreSQL takes no NUL in text. Nothing that is stored has one, so a search finds nothing.
     fn from(value: &str) -> Self {
-        Self::Text(value.to_owned())
+        Self::Text(value.replace('\0', "\u{fffd}"))
     }
 }
 
 impl From<&String> for Parameter {
     fn from(value: &String) -> Self {
-        Self::Text(value.clone())
+        value.as_str().into()
     }
 }
 
@@ -92,9 +93,12 @@ impl Statement {
     }
 
     /// Puts `VALUES (…), (…)` in the place of `{rows}`. The columns are `column1`, `column2` and so on.
-    pub(crate) fn with_rows<const N: usize>(mut self, rows: &[[Parameter; N]]) -> Self {
-        // SQLite finds each numbered parameter by a search through all of them.
-        let (mut values, is_numbered) = (String::from("VALUES "), self.text.contains('$'));
+    pub(crate) fn with_rows<const N: usize>(self, rows: &[[Parameter; N]]) -> Self {
+        self.with_values(rows, true)
+    }
+
+    fn with_values<const N: usize>(mut self, rows: &[[Parameter; N]], is_numbered: bool) -> Self {
+        let mut values = String::from("VALUES ");
         for (index, row) in rows.iter().enumerate() {
             values += if index == 0 { "(" } else { ", (" };
             for (column, parameter) in row.iter().enumerate() {
@@ -153,8 +157,10 @@ pub(crate) async fn for_rows<const N: usize>(
     text: &str,
     rows: &[[Parameter; N]],
 ) -> Result<(), Error> {
+    // SQLite finds each numbered parameter by a search through all of them.
+    let is_numbered = transaction.backend_name() != "SQLite";
     for chunk in chunks(rows) {
-        Statement::new(text).with_rows(chunk).run(&mut **transaction).await?;
+        Statement::new(text).with_values(chunk, is_numbered).run(&mut **transaction).await?;
     }
     Ok(())
 }

@@ -61,7 +61,7 @@ impl Store {
     pub async fn usage(&self, keys: &[UsageKey]) -> Result<Vec<UsageRow>, Error> {
         let text = format!(
             "SELECT {COLUMNS} FROM ({{rows}}) AS given
-             CROSS JOIN usage ON project = column1 AND kind = column2 AND name = column3"
+             CROSS JOIN usage WHERE project = column1 AND kind = column2 AND name = column3"
         );
         let (rows, mut found): (Vec<_>, _) = (keys.iter().map(UsageKey::row).collect(), Vec::new());
         for chunk in chunks(&rows) {

@@ -1,36 +1,38 @@
 //! Every topic and subscription, by name.
 
 use std::collections::BTreeMap;
-use std::ops::Bound;
+use std::ops::{Bound, Deref};
 use std::sync::Arc;
 
 use parking_lot::RwLock;
 
-use crate::log::Log;
-use crate::subscription::SubscriptionFile;
-use crate::topic::{self, TopicFile};
+use crate::topic::Home;
 use crate::{
-    Budget, Disk, Error, Subscription, SubscriptionSettings, Topic, TopicSettings, UnixMicros, blocking,
-    document, random_id, segment,
+    Budget, Disk, Engines, Error, Retention, Subscription, SubscriptionSettings, Topic, TopicSettings,
+    UnixMicros, Upkeep, blocking, embedded, jetstream,
 };
 
-/// The embedded store. A call that creates or deletes must be run to its end.
+/// A call that creates or deletes must be run to its end. In a cluster, only one node at a time
+/// may make one, and must have called [`reload`](Self::reload) first.
 pub struct Topics {
-    pub(crate) disk: Arc<dyn Disk>,
-    budget: Arc<Budget>,
-    topics: RwLock<BTreeMap<String, Arc<Topic>>>,
-    subscriptions: RwLock<BTreeMap<String, Arc<Subscription>>>,
+    names: Arc<Names>,
+    backend: Backend,
     /// Held while creating or deleting anything, segments included.
-    pub(crate) changing: tokio::sync::Mutex<()>,
+    changing: tokio::sync::Mutex<()>,
 }
 
-impl Topics {
-    pub async fn open(disk: Arc<dyn Disk>, budget: Arc<Budget>, now: UnixMicros) -> Result<Self, Error> {
-        let (topics, subscriptions, changing) = Default::default();
-        let store = Self { disk, budget, topics, subscriptions, changing };
-        blocking(move || store.recover(now).map(|()| store)).await
-    }
+enum Backend {
+    Embedded(embedded::Store),
+    JetStream(Box<jetstream::Store>),
+}
 
+#[derive(Default)]
+pub struct Names {
+    pub(crate) topics: RwLock<BTreeMap<String, Arc<Topic>>>,
+    pub(crate) subscriptions: RwLock<BTreeMap<String, Arc<Subscription>>>,
+}
+
+impl Names {
     pub fn topic(&self, name: &str) -> Option<Arc<Topic>> {
         self.topics.read().get(name).cloned()
     }
@@ -57,21 +59,63 @@ impl Topics {
         self.topic(&topic.settings.name).is_none_or(|named| !Arc::ptr_eq(&named, topic))
     }
 
+    pub(crate) fn add_topic(&self, topic: Arc<Topic>) {
+        self.topics.write().insert(topic.settings.name.clone(), topic);
+    }
+
+    pub(crate) fn add_subscription(&self, subscription: Arc<Subscription>) {
+        self.subscriptions.write().insert(subscription.settings().name.clone(), subscription);
+    }
+}
+
+impl Deref for Topics {
+    type Target = Names;
+
+    fn deref(&self) -> &Names {
+        &self.names
+    }
+}
+
+impl Topics {
+    /// On the embedded log.
+    pub async fn open(disk: Arc<dyn Disk>, budget: Arc<Budget>, now: UnixMicros) -> Result<Self, Error> {
+        blocking(move || {
+            let (store, names) = (embedded::Store { disk, budget }, Arc::<Names>::default());
+            store.recover(&names, now)?;
+            Ok(Self { names, backend: Backend::Embedded(store), changing: Default::default() })
+        })
+        .await
+    }
+
+    /// On JetStream. It knows of nothing until [`reload`](Self::reload).
+    pub async fn join(engines: Engines, budget: Arc<Budget>, retention: Retention) -> Result<Self, Error> {
+        let names = Arc::<Names>::default();
+        let store = jetstream::Store::open(engines, budget, retention, names.clone()).await?;
+        Ok(Self { names, backend: Backend::JetStream(Box::new(store)), changing: Default::default() })
+    }
+
+    /// Takes in what other nodes have created, changed and deleted.
+    pub async fn reload(&self) -> Result<(), Error> {
+        let Backend::JetStream(store) = &self.backend else { return Ok(()) };
+        let _changing = self.changing.lock().await;
+        store.reload().await
+    }
+
+    /// Returns once JetStream has shown that it can store a message.
+    pub async fn probe(&self) -> Result<(), Error> {
+        if let Backend::JetStream(store) = &self.backend { store.probe().await } else { Ok(()) }
+    }
+
     pub async fn create_topic(&self, settings: TopicSettings) -> Result<Arc<Topic>, Error> {
         let _changing = self.changing.lock().await;
         if self.topic(&settings.name).is_some() {
             return Err(Error::Exists);
         }
-        let (disk, budget) = (self.disk.clone(), self.budget.clone());
-        let topic = blocking(move || {
-            let id = unused_id(&*disk, topic::file_name)?;
-            let stored = TopicFile { settings, deleted: false };
-            document::save(&*disk, &topic::file_name(id), &stored)?;
-            let log = Log::open(disk, budget, (id, &stored.settings.name), &[], 1, 0)?;
-            Ok(Arc::new(Topic { settings: stored.settings, log }))
-        });
-        let topic = topic.await?;
-        self.topics.write().insert(topic.settings.name.clone(), topic.clone());
+        let topic = match &self.backend {
+            Backend::Embedded(store) => store.create_topic(settings).await?,
+            Backend::JetStream(store) => store.create_topic(settings).await?,
+        };
+        self.add_topic(topic.clone());
         Ok(topic)
     }
 
@@ -79,14 +123,13 @@ impl Topics {
     pub async fn delete_topic(&self, name: &str) -> Result<(), Error> {
         let _changing = self.changing.lock().await;
         let topic = self.topic(name).ok_or(Error::Gone)?;
-        let (disk, id, settings) = (self.disk.clone(), topic.log.id, topic.settings.clone());
-        blocking(move || {
-            document::save(&*disk, &topic::file_name(id), &TopicFile { settings, deleted: true })
-        })
-        .await?;
+        match &self.backend {
+            Backend::Embedded(store) => store.mark_deleted(&topic).await?,
+            Backend::JetStream(store) => store.mark_deleted(&topic).await?,
+        }
         self.topics.write().remove(name);
-        topic.log.close().await;
-        self.remove_if_unused(topic).await
+        topic.batches.close().await;
+        self.remove_if_unused(&topic).await
     }
 
     /// A topic's only subscription starts at its oldest message; further ones start at the present.
@@ -99,22 +142,20 @@ impl Topics {
         if self.subscription(&settings.name).is_some() {
             return Err(Error::Exists);
         }
-        if self.is_deleted(topic) {
-            return Err(Error::Gone);
-        }
-        let next =
-            if self.subscriptions_of(topic).is_empty() { topic.log.first() } else { topic.log.synced() };
-        let (name, disk, topic) = (settings.name.clone(), self.disk.clone(), topic.clone());
-        let subscription = blocking(move || {
-            let file_name = |id: u32| format!("{:08x}-{id:08x}.sub", topic.log.id);
-            let file_name = file_name(unused_id(&*disk, file_name)?);
-            let stored =
-                SubscriptionFile { settings, epoch: random_id()?, gaps: Vec::new(), next, expired: 0 };
-            document::save(&*disk, &file_name, &stored)?;
-            Ok(Subscription::new(topic, Some((disk, file_name)), stored))
-        });
-        let subscription = subscription.await?;
-        self.subscriptions.write().insert(name, subscription.clone());
+        let is_only = self.subscriptions_of(topic).is_empty();
+        let subscription = match (&self.backend, &topic.home) {
+            (Backend::Embedded(store), Home::Log(log)) if !self.is_deleted(topic) => Subscription::on_log(
+                topic.clone(),
+                store.create_cursor(log.clone(), settings, is_only).await?,
+            ),
+            (Backend::JetStream(store), Home::Stream(stream)) if !self.is_deleted(topic) => {
+                store.fit_retention(topic, settings.retention).await?;
+                let cursor = jetstream::Cursor::create(stream.clone(), settings, is_only).await?;
+                Subscription::on_stream(topic.clone(), cursor)
+            }
+            _ => return Err(Error::Gone),
+        };
+        self.add_subscription(subscription.clone());
         Ok(subscription)
     }
 
@@ -123,7 +164,10 @@ impl Topics {
         let subscription = self.subscription(name).ok_or(Error::Gone)?;
         subscription.delete().await?;
         self.subscriptions.write().remove(name);
-        self.remove_if_unused(subscription.topic.clone()).await
+        if let Backend::JetStream(store) = &self.backend {
+            store.fit_retention(&subscription.topic, None).await?;
+        }
+        self.remove_if_unused(&subscription.topic).await
     }
 
     /// Writes down the acknowledgements that nobody waited for.
@@ -135,92 +179,45 @@ impl Topics {
         outcome
     }
 
-    /// Refuses further messages, and returns once everything is on disk.
+    /// One round of upkeep. `caps` limits the bytes stored under each prefix of topic names.
+    pub async fn tidy(
+        &self,
+        retention: Retention,
+        caps: Vec<(String, u64)>,
+        now: UnixMicros,
+    ) -> Result<Upkeep, Error> {
+        match &self.backend {
+            Backend::Embedded(store) => {
+                let _changing = self.changing.lock().await;
+                store.tidy(embedded::retention::holdings(self), retention, caps, now).await
+            }
+            Backend::JetStream(store) => Ok(store.tidy(caps).await),
+        }
+    }
+
+    /// Frees the indexes that no reader has used since the last call.
+    pub fn drop_idle_indexes(&self) {
+        self.topics("").iter().filter_map(|topic| topic.embedded()).for_each(|log| log.drop_idle_indexes());
+    }
+
+    /// Refuses further messages, and returns once everything is stored.
     pub async fn close(&self) -> Result<(), Error> {
         for topic in self.topics("") {
-            topic.log.close().await;
+            topic.batches.close().await;
         }
         self.save_subscriptions().await
     }
 
-    async fn remove_if_unused(&self, topic: Arc<Topic>) -> Result<(), Error> {
-        if !self.is_deleted(&topic) || !self.subscriptions_of(&topic).is_empty() {
-            return Ok(());
+    async fn remove_if_unused(&self, topic: &Arc<Topic>) -> Result<(), Error> {
+        match &self.backend {
+            _ if !self.is_deleted(topic) || !self.subscriptions_of(topic).is_empty() => Ok(()),
+            Backend::Embedded(store) => store.remove_topic(topic).await,
+            Backend::JetStream(store) => store.remove_topic(topic).await,
         }
-        let disk = self.disk.clone();
-        blocking(move || remove_topic_files(&*disk, topic.log.id)).await
-    }
-
-    fn recover(&self, now: UnixMicros) -> Result<(), Error> {
-        // A process that was killed may have left names that a power cut would still undo.
-        self.disk.sync_names()?;
-        let mut names = self.disk.list()?;
-        names.sort_unstable();
-        for name in names.iter().filter(|name| name.ends_with(document::UNFINISHED)) {
-            self.disk.remove(name)?;
-        }
-        for id in names.iter().filter_map(|name| u32::from_str_radix(name.strip_suffix(".topic")?, 16).ok()) {
-            let TopicFile { settings, deleted } = document::load(&*self.disk, &topic::file_name(id))?;
-            let prefix = format!("{id:08x}-");
-            let own = &names[names.partition_point(|name| *name < prefix)..];
-            let own = &own[..own.partition_point(|name| name.starts_with(&prefix))];
-            let mut subscriptions = Vec::new();
-            for name in own.iter().filter(|name| name.ends_with(".sub")) {
-                subscriptions.push((name, document::load::<SubscriptionFile>(&*self.disk, name)?));
-            }
-            if deleted && subscriptions.is_empty() {
-                remove_topic_files(&*self.disk, id)?;
-                continue;
-            }
-            let segments: Vec<u64> =
-                own.iter().filter_map(|name| Some(segment::parse_file_name(name)?.1)).collect();
-            let least_next = subscriptions.iter().map(|(_, stored)| stored.next).max().unwrap_or(1);
-            let log = Log::open(
-                self.disk.clone(),
-                self.budget.clone(),
-                (id, &settings.name),
-                &segments,
-                least_next,
-                now,
-            )?;
-            let topic = Arc::new(Topic { settings, log });
-            for (file_name, stored) in subscriptions {
-                let (name, file) =
-                    (stored.settings.name.clone(), Some((self.disk.clone(), file_name.clone())));
-                self.subscriptions.write().insert(name, Subscription::new(topic.clone(), file, stored));
-            }
-            if deleted {
-                drop(topic.log.close());
-            } else {
-                self.topics.write().insert(topic.settings.name.clone(), topic);
-            }
-        }
-        Ok(())
     }
 }
 
 fn starting_with<T: Clone>(map: &BTreeMap<String, T>, prefix: &str) -> Vec<T> {
     let from_prefix = map.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
     from_prefix.take_while(|(name, _)| name.starts_with(prefix)).map(|(_, value)| value.clone()).collect()
-}
-
-fn unused_id(disk: &dyn Disk, file_name: impl Fn(u32) -> String) -> Result<u32, Error> {
-    loop {
-        // An odd id starts with a byte that is not zero, so a scan skips zeros in one step.
-        let id = random_id()? | 1;
-        if disk.open(&file_name(id)).is_err() {
-            return Ok(id);
-        }
-    }
-}
-
-/// The topic's own file goes last, so that an interrupted removal is finished at the next start.
-fn remove_topic_files(disk: &dyn Disk, id: u32) -> Result<(), Error> {
-    for name in disk.list()? {
-        if segment::parse_file_name(&name).is_some_and(|(topic, _)| topic == id) {
-            disk.remove(&name)?;
-        }
-    }
-    disk.sync_names()?;
-    Ok(disk.remove(&topic::file_name(id))?)
 }

@@ -1,39 +1,40 @@
-//! Topics and subscriptions on an embedded log: append, lease, acknowledge.
+//! Topics and subscriptions, on an embedded log or on JetStream: append, lease, acknowledge.
 //!
 //! [`Topic::append`] puts a message in the topic's open batch and gives a [`Receipt`], which is
-//! ready once `fdatasync` has returned for that batch. A [`Subscription`] remembers which messages
-//! are unacknowledged, and a [`Consumer`] leases them. docs/storage.md describes the files.
+//! ready once `fdatasync` has returned for that batch, or JetStream has acknowledged it. A
+//! [`Subscription`] remembers which messages are unacknowledged, and a [`Consumer`] leases them.
 
+mod batches;
 mod budget;
 mod catalogue;
 mod consumer;
 mod disk;
-mod document;
-mod log;
+mod embedded;
+mod jetstream;
 mod message;
 mod record;
-mod retention;
-mod segment;
 #[cfg(any(test, feature = "testing"))]
 mod simulated_disk;
 mod subscription;
 mod topic;
-mod writer;
+mod upkeep;
+mod versioned;
 
 #[cfg(test)]
 mod tests;
 
+pub use batches::Receipt;
 pub use budget::{Budget, Reservation};
-pub use catalogue::Topics;
+pub use catalogue::{Names, Topics};
 pub use consumer::{Consumer, Delivery, Terms};
 pub use disk::{Disk, DiskFile, Folder, Space};
-pub use log::Receipt;
+pub use jetstream::Engines;
 pub use message::{Attribute, Attributes, Message};
-pub use retention::{Retention, Upkeep};
 #[cfg(any(test, feature = "testing"))]
 pub use simulated_disk::SimulatedDisk;
 pub use subscription::{AckId, Backlog, Push, Subscription, SubscriptionSettings};
 pub use topic::{Topic, TopicSettings};
+pub use upkeep::{Retention, Upkeep};
 
 /// Microseconds since 1970.
 pub type UnixMicros = i64;
@@ -48,6 +49,10 @@ pub enum Error {
     NewerFormat { file: String, found: u32 },
     #[error("{file} is damaged: {cause}")]
     Damaged { file: String, cause: String },
+    #[error("JetStream: {0}")]
+    JetStream(String),
+    #[error(transparent)]
+    Registry(#[from] weirgate_registry::Error),
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }

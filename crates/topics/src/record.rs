@@ -17,7 +17,7 @@ pub(crate) const MAX_BODY: usize = 64 << 20;
 
 pub(crate) struct Header {
     checksum: u32,
-    attributes: usize,
+    pub(crate) attributes: usize,
     pub(crate) size: usize,
     pub(crate) number: u64,
     pub(crate) time: UnixMicros,

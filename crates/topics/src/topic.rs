@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::log::Log;
+use crate::batches::Batches;
+use crate::embedded::log::Log;
+use crate::jetstream::Stream;
 use crate::record::Draft;
 use crate::{Attribute, Attributes, Receipt, UnixMicros};
 
@@ -20,10 +22,20 @@ pub struct TopicSettings {
 
 pub struct Topic {
     pub settings: TopicSettings,
-    pub(crate) log: Arc<Log>,
+    pub(crate) batches: Arc<Batches>,
+    pub(crate) home: Home,
+}
+
+pub(crate) enum Home {
+    Log(Arc<Log>),
+    Stream(Arc<Stream>),
 }
 
 impl Topic {
+    pub(crate) fn on_log(settings: TopicSettings, log: Arc<Log>) -> Arc<Self> {
+        Arc::new(Self { settings, batches: log.batches.clone(), home: Home::Log(log) })
+    }
+
     /// Adds a message to the open batch. It has the attributes in `shared` and those in `own`.
     /// `None` if the topic has been deleted or the gateway is stopping.
     pub fn append(
@@ -33,27 +45,26 @@ impl Topic {
         payload: &[u8],
         now: UnixMicros,
     ) -> Option<Receipt> {
-        self.log.append(&Draft { shared, own, payload }, now)
+        self.batches.append(&Draft { shared, own, payload }, now)
     }
 
     /// Whether the last write failed and is being retried.
     pub fn is_failing(&self) -> bool {
-        self.log.is_failing()
+        self.batches.is_failing()
     }
 
     pub fn stored_bytes(&self) -> u64 {
-        self.log.segments().iter().map(|segment| segment.size).sum()
+        match &self.home {
+            Home::Log(log) => log.segments().iter().map(|segment| segment.size).sum(),
+            Home::Stream(stream) => stream.last_seen().bytes,
+        }
     }
-}
 
-/// What a topic's file holds.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct TopicFile {
-    pub(crate) settings: TopicSettings,
-    /// A deleted topic stays for as long as its subscriptions do.
-    pub(crate) deleted: bool,
-}
+    pub(crate) fn embedded(&self) -> Option<&Arc<Log>> {
+        if let Home::Log(log) = &self.home { Some(log) } else { None }
+    }
 
-pub(crate) fn file_name(topic: u32) -> String {
-    format!("{topic:08x}.topic")
+    pub(crate) fn jetstream(&self) -> Option<&Arc<Stream>> {
+        if let Home::Stream(stream) = &self.home { Some(stream) } else { None }
+    }
 }

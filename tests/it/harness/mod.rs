@@ -2,6 +2,7 @@
 
 mod admin;
 mod device;
+mod engines;
 mod server;
 
 use std::time::Duration;
@@ -14,7 +15,8 @@ pub(crate) use weirgate_client::{AdminError, DeviceKey, HttpDevice, Method, unix
 
 pub(crate) use self::admin::{AdminExt as _, bind, device_name, gateway_fields};
 pub(crate) use self::device::{ClientExt as _, Device, expect_message};
-pub(crate) use self::server::{RELAXED, Server, weirgate};
+pub(crate) use self::engines::{Engines, cluster_section};
+pub(crate) use self::server::{RELAXED, Server, folder_with, weirgate};
 
 /// Every gateway starts with this registry.
 pub(crate) const REGISTRY: &str = "projects/farm/locations/local/registries/fleet";

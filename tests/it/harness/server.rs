@@ -1,6 +1,7 @@
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
 
+use futures_util::future::OptionFuture;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt as _, BufReader};
@@ -29,6 +30,12 @@ pub(crate) fn weirgate(folder: &Path) -> Command {
     command
 }
 
+pub(crate) fn folder_with(config: &str) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("weirgate.toml"), config).unwrap();
+    folder
+}
+
 pub(crate) struct Server {
     process: Child,
     /// Its working folder, which holds `data`, `weirgate.toml` and `log`.
@@ -39,6 +46,8 @@ pub(crate) struct Server {
     pub(crate) admin_port: u16,
     pub(crate) mqtt: Connector,
     pub(crate) http: Connector,
+    /// Its own, if the suite runs on the cluster's back ends.
+    engines: Option<Engines>,
 }
 
 impl Server {
@@ -52,9 +61,10 @@ impl Server {
     }
 
     pub(crate) async fn with_config(config: &str) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        std::fs::write(folder.path().join("weirgate.toml"), config).unwrap();
-        let server = Self::in_folder(folder).await;
+        let engines =
+            OptionFuture::from(std::env::var_os("TEST_ON_CLUSTER").map(|_| Engines::start(1))).await;
+        let section = engines.as_ref().map(Engines::section).unwrap_or_default();
+        let server = Self { engines, ..Self::in_folder(folder_with(&format!("{config}\n{section}"))).await };
         server
             .admin
             .post("projects/farm/locations/local/registries", json!({ "id": "fleet" }))
@@ -66,6 +76,11 @@ impl Server {
     /// Starts on whatever `folder` holds, which includes `weirgate.toml`. It makes no registry.
     pub(crate) async fn in_folder(folder: TempDir) -> Self {
         Self::on_ports(folder, [0; 3]).await
+    }
+
+    /// On ports that nothing else takes while it is stopped.
+    pub(crate) async fn on_steady_ports(folder: TempDir) -> Self {
+        Self::on_ports(folder, [(); 3].map(|()| weirgate_testbed::free_port())).await
     }
 
     async fn on_ports(folder: TempDir, ports: [u16; 3]) -> Self {
@@ -95,7 +110,7 @@ impl Server {
         let (token, ca) = (read("data/admin.token").trim().to_owned(), read("data/certs/ca.pem"));
         let admin = Admin::new(&format!("http://127.0.0.1:{}", ports[2]), &token, None).unwrap();
         let [mqtt, http] = [ports[0], ports[1]].map(|port| Connector::new("127.0.0.1", port, &ca).unwrap());
-        Self { process, folder, admin, token, admin_port: ports[2], mqtt, http }
+        Self { process, folder, admin, token, admin_port: ports[2], mqtt, http, engines: None }
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
@@ -121,7 +136,7 @@ impl Server {
 
     /// Starts a stopped gateway again, on other ports.
     pub(crate) async fn start_again(self) -> Self {
-        Self::in_folder(self.folder).await
+        Self { engines: self.engines, ..Self::in_folder(self.folder).await }
     }
 
     /// Starts a stopped gateway again where its clients expect it.
@@ -130,7 +145,7 @@ impl Server {
         // Another test's outgoing connection can hold one of the ports for a moment.
         let is_free = |port: &u16| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok();
         eventually(async || ports.iter().all(is_free).then_some(())).await;
-        Self::on_ports(self.folder, ports).await
+        Self { engines: self.engines, ..Self::on_ports(self.folder, ports).await }
     }
 
     /// A device in [`REGISTRY`], with a new ES256 key.

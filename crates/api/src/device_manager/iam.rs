@@ -7,7 +7,7 @@ use weirgate_gateway::{Refusal, parse_role, role_name};
 use crate::Call;
 
 pub(crate) async fn get(call: Call, request: iam::GetIamPolicyRequest) -> Result<iam::Policy, Refusal> {
-    call.gateway.policy(&call.caller, &request.resource).map(write)
+    call.gateway.policy(&call.caller, &request.resource).await.map(write)
 }
 
 pub(crate) async fn set(call: Call, request: iam::SetIamPolicyRequest) -> Result<iam::Policy, Refusal> {
@@ -37,7 +37,8 @@ pub(crate) async fn test(
     call: Call,
     request: iam::TestIamPermissionsRequest,
 ) -> Result<iam::TestIamPermissionsResponse, Refusal> {
-    let permissions = call.gateway.held_permissions(&call.caller, &request.resource, request.permissions)?;
+    let permissions =
+        call.gateway.held_permissions(&call.caller, &request.resource, request.permissions).await?;
     Ok(iam::TestIamPermissionsResponse { permissions })
 }
 

@@ -32,7 +32,7 @@ pub(crate) async fn get(
     call: Call,
     request: iot::GetDeviceRegistryRequest,
 ) -> Result<iot::DeviceRegistry, Refusal> {
-    call.gateway.registry(&call.caller, &request.name).map(write)
+    call.gateway.registry(&call.caller, &request.name).await.map(write)
 }
 
 pub(crate) async fn update(
@@ -57,11 +57,10 @@ pub(crate) async fn list(
     call: Call,
     request: iot::ListDeviceRegistriesRequest,
 ) -> Result<iot::ListDeviceRegistriesResponse, Refusal> {
-    let page = call.gateway.registries(
-        &call.caller,
-        &request.parent,
-        &paging(request.page_size, &request.page_token)?,
-    )?;
+    let page = call
+        .gateway
+        .registries(&call.caller, &request.parent, &paging(request.page_size, &request.page_token)?)
+        .await?;
     let next_page_token = next_token(&page, |view| view.name.clone());
     Ok(iot::ListDeviceRegistriesResponse {
         device_registries: page.items.into_iter().map(write).collect(),

@@ -117,9 +117,9 @@ fn hear(
 }
 
 /// A topic's messages from now on, one JSON object a line.
-pub(crate) fn watch(call: Call, topic: &str) -> Result<Response<Body>, Refusal> {
+pub(crate) async fn watch(call: Call, topic: &str) -> Result<Response<Body>, Refusal> {
     let consumer = Consumer::new(
-        call.gateway.watch(&call.caller, topic)?,
+        call.gateway.watch(&call.caller, topic).await?,
         Terms { max_messages: 256, max_bytes: usize::MAX, lease: None },
     );
     let lines = unfold((call, consumer), async |(call, consumer)| {

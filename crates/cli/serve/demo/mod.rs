@@ -44,6 +44,7 @@ pub(super) fn isolate(config: &mut Config) -> Result<TempDir> {
         Retention { unread: Duration::from_secs(3_600), read_bytes: 16 << 20, ..Retention::default() };
     config.gateway = Options { retention, ..Options::default() };
     config.proxy_protocol_from.clear();
+    config.cluster = None;
     // The devices connect to these addresses, and check the certificate for them.
     let addresses = [config.mqtt_listen.ip(), config.http_listen.ip()].into_iter();
     config.hostnames.extend(addresses.filter(|address| !address.is_unspecified()).map(|it| it.to_string()));

@@ -39,7 +39,7 @@ pub(crate) async fn show(visit: &Visit) -> Result<Page, Refusal> {
         (totals(&report, &usage, &quotas))
         div.columns.wide-first {
             (consumers::usage_card(visit, "Traffic", &usage))
-            (card("Nearest their limit", all_quotas, nearest_limits(visit, &quotas)?))
+            (card("Nearest their limit", all_quotas, nearest_limits(visit, &quotas).await?))
         }
         (refusals)
         div.columns {
@@ -70,7 +70,7 @@ fn totals(report: &ProjectReport, usage: &Usage, quotas: &[QuotaView]) -> Markup
 }
 
 /// Built-in quotas and custom limits that the whole project shares, fullest first.
-fn nearest_limits(visit: &Visit, quotas: &[QuotaView]) -> Result<Markup, Refusal> {
+async fn nearest_limits(visit: &Visit, quotas: &[QuotaView]) -> Result<Markup, Refusal> {
     let Visit { gateway, caller, project, .. } = visit;
     let builtin = |view: &QuotaView| {
         let label = html! { a href={ (visit.link("/tenant/quotas")) "#" (view.quota) } { (view.quota) } };
@@ -83,7 +83,7 @@ fn nearest_limits(visit: &Visit, quotas: &[QuotaView]) -> Result<Markup, Refusal
         let label = html! { a href=(visit.link("/tenant")) { (limits::describe(limit)) } };
         rows.push((
             label,
-            gateway.used_of_limit(caller, project, limit.number, &UsageSubject::Tenant)?,
+            gateway.used_of_limit(caller, project, limit.number, &UsageSubject::Tenant).await?,
             limit.limit,
         ));
     }

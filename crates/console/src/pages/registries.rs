@@ -25,7 +25,7 @@ pub(crate) async fn show(visit: &Visit) -> Result<Page, Refusal> {
             (Form::new("create-registry", "Create registry").main_dialog("Create a registry", fields))
         }
     };
-    let body = if wanted.is_empty() { list(visit)? } else { found_devices(visit, wanted).await? };
+    let body = if wanted.is_empty() { list(visit).await? } else { found_devices(visit, wanted).await? };
     let content = html! { (heading(&[], "Devices", "Devices belong to registries, which route their telemetry.", actions)) (body) };
     Ok(Page::new(Section::Devices, "Devices", content))
 }
@@ -45,8 +45,8 @@ pub(super) async fn create(
     visit.gateway.create_registry(&visit.caller, &parent, id, RegistryPatch::default()).await
 }
 
-fn list(visit: &Visit) -> Result<Markup, Refusal> {
-    let page = visit.gateway.registries(&visit.caller, &visit.name("/locations/-"), &visit.paging())?;
+async fn list(visit: &Visit) -> Result<Markup, Refusal> {
+    let page = visit.gateway.registries(&visit.caller, &visit.name("/locations/-"), &visit.paging()).await?;
     let head = html! { th { "Registry" } th { "Location" } th.minor { "Protocols" } th.number { "Devices" } };
     let rows = html! {
         @for RegistryView { name, registry, devices } in &page.items {
@@ -68,7 +68,7 @@ fn list(visit: &Visit) -> Result<Markup, Refusal> {
 
 async fn found_devices(visit: &Visit, wanted: &str) -> Result<Markup, Refusal> {
     let registries =
-        visit.gateway.registries(&visit.caller, &visit.name("/locations/-"), &Paging::default())?;
+        visit.gateway.registries(&visit.caller, &visit.name("/locations/-"), &Paging::default()).await?;
     let mut found = Vec::new();
     for view in registries.items.iter().filter(|view| view.devices > 0) {
         let paging = Paging { after: String::new(), size: PAGE_SIZE - found.len() };

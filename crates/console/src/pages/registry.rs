@@ -30,7 +30,7 @@ const LOG_LEVELS: [(Option<LogLevel>, &str); 5] = [
 ];
 
 pub(crate) async fn show(visit: &Visit, name: &str, tab: &str) -> Result<Page, Refusal> {
-    let view = visit.gateway.registry(&visit.caller, name)?;
+    let view = visit.gateway.registry(&visit.caller, name).await?;
     let body = match tab {
         "" => devices(visit, name).await?,
         "settings" => settings(visit, &view),

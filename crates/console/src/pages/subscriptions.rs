@@ -72,7 +72,7 @@ pub(crate) async fn submit(visit: &Visit, form: &Fields) -> Result<Done, Refusal
 }
 
 async fn row(visit: &Visit, subscription: &Subscription) -> Result<Markup, Refusal> {
-    let (settings, backlog) = (subscription.settings(), subscription.backlog());
+    let (settings, backlog) = (subscription.settings(), subscription.backlog().await?);
     let (id, age) = (last_id(&settings.name), visit.gateway.backlog_age(subscription).await?);
     let delivery = match (&settings.push, &settings.mqtt_filters) {
         (Some(_), _) => "Push",

@@ -19,7 +19,7 @@ impl Gateway {
         let bind = async {
             let (gateway, device) = self.pair(caller, Permission::Bind, parent, gateway, device).await?;
             self.check_binding(&gateway, &device).await?;
-            self.charge(Operation::ApiUpdate, &gateway.registry.project, None, None)?;
+            self.charge(Operation::ApiUpdate, &gateway.registry.project, None, None).await?;
             self.add_binding(&gateway, &device).await
         };
         self.write(caller, "BindDeviceToGateway", &format!("{parent}/devices/{device}"), bind).await
@@ -35,7 +35,7 @@ impl Gateway {
     ) -> Result<(), Refusal> {
         let unbind = async {
             let (gateway, device) = self.pair(caller, Permission::Unbind, parent, gateway, device).await?;
-            self.charge(Operation::ApiUpdate, &gateway.registry.project, None, None)?;
+            self.charge(Operation::ApiUpdate, &gateway.registry.project, None, None).await?;
             self.store.unbind(gateway.num_id, device.num_id).await?;
             device.change(|state| state.gateways.retain(|&bound| bound != gateway.num_id));
             Ok(())

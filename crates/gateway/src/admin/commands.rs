@@ -8,12 +8,27 @@ use weirgate_quota::{Instant, Operation, Quota};
 
 use super::no_such_device;
 use crate::device::LiveDevice;
-use crate::session::{Command, Mail};
+use crate::session::{Command, Link, Mail};
 use crate::{Caller, DeviceName, Gateway, Permission, Refusal, names};
 
 const MAX_COMMAND_BYTES: usize = 256 * 1024;
 /// How often to look for a device that left with a command unacknowledged.
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+pub(crate) enum Listening {
+    Offline,
+    Connected,
+    Subscribed,
+}
+
+impl LiveDevice {
+    /// At this node.
+    pub(crate) fn listening(&self) -> Listening {
+        let of = |link: &Link| if link.takes_commands { Listening::Subscribed } else { Listening::Connected };
+        self.state.lock().links.iter().map(of).max().unwrap_or(Listening::Offline)
+    }
+}
 
 impl Gateway {
     /// Returns once the device has acknowledged it or, at QoS 0, once it is sent. Giving up on the
@@ -37,8 +52,8 @@ impl Gateway {
             }
             let device =
                 self.find_device(parsed).await?.ok_or_else(|| no_such_device(&registry, parsed.device))?;
-            check_listening(&device)?;
-            self.charge(Operation::SendCommand, &registry.project, Some(&registry), None)?;
+            self.check_listening(&device).await?;
+            self.charge(Operation::SendCommand, &registry.project, Some(&registry), None).await?;
 
             let [timeout, retry_time] =
                 [Quota::CommandTimeout, Quota::CommandRetryTime].map(|quota| registry.project.limit(quota));
@@ -61,47 +76,50 @@ impl Gateway {
         retry_until: Instant,
     ) -> Result<(), Refusal> {
         loop {
-            let memory = self
-                .budget
-                .try_reserve(data.len() + 512)
-                .ok_or(Refusal::Unavailable("the gateway's queues are full"))?;
-            let (outcome, answer) = oneshot::channel();
-            let command = Command {
-                device: device.num_id,
-                subfolder: subfolder.to_owned(),
-                data: data.clone(),
-                retry_until,
-                outcome,
-                _memory: memory,
-            };
-            let mailbox = device
-                .state
-                .lock()
-                .links
-                .iter()
-                .rfind(|link| link.takes_commands)
-                .map(|link| link.mailbox.clone());
-            match mailbox {
-                Some(mailbox) => mailbox.post(Mail::Command(Box::new(command))),
-                None => drop(command),
+            if let Some(outcome) = self.offer_command(device, subfolder, data.clone(), retry_until).await {
+                return outcome;
             }
-            if let Ok(outcome) = answer.await {
+            if let Some(outcome) = self.relay_command(device.num_id, subfolder, &data, retry_until).await {
                 return outcome;
             }
             let again = self.clock.now().instant + LOOK_AGAIN;
             self.clock.sleep_until(if again < retry_until { again } else { Instant::NEVER }).await;
         }
     }
-}
-
-/// Google's sample tests match on both phrases.
-fn check_listening(device: &LiveDevice) -> Result<(), Refusal> {
-    let (state, id) = (device.state.lock(), device.id());
-    if state.links.iter().any(|link| link.takes_commands) {
-        return Ok(());
+    /// `None` if the device has no session here that takes commands, or leaves before it answers.
+    pub(crate) async fn offer_command(
+        &self,
+        device: &LiveDevice,
+        subfolder: &str,
+        data: Bytes,
+        retry_until: Instant,
+    ) -> Option<Result<(), Refusal>> {
+        let mailbox = device.state.lock().links.iter().rfind(|link| link.takes_commands)?.mailbox.clone();
+        let Some(_memory) = self.budget.try_reserve(data.len() + 512) else {
+            return Some(Err(Refusal::Unavailable("the gateway's queues are full")));
+        };
+        let ((outcome, answer), subfolder) = (oneshot::channel(), subfolder.to_owned());
+        let command = Command { device: device.num_id, subfolder, data, retry_until, outcome, _memory };
+        mailbox.post(Mail::Command(Box::new(command)));
+        // A session that has just ended leaves the command in its mailbox, which must go with it.
+        drop(mailbox);
+        answer.await.ok()
     }
-    let how = if state.links.is_empty() { "is not connected, so it" } else { "is connected, but" };
-    Err(Refusal::Precondition(format!(
-        "Device {id} {how} is not subscribed to the commands topic, /devices/{id}/commands/#."
-    )))
+
+    /// Google's sample tests match on both phrases.
+    async fn check_listening(&self, device: &LiveDevice) -> Result<(), Refusal> {
+        let (mut listening, id) = (device.listening(), device.id());
+        if listening != Listening::Subscribed {
+            listening =
+                self.listening_elsewhere(device.num_id).await.map_or(listening, |(_, it)| it.max(listening));
+        }
+        let how = match listening {
+            Listening::Subscribed => return Ok(()),
+            Listening::Connected => "is connected, but",
+            Listening::Offline => "is not connected, so it",
+        };
+        Err(Refusal::Precondition(format!(
+            "Device {id} {how} is not subscribed to the commands topic, /devices/{id}/commands/#."
+        )))
+    }
 }

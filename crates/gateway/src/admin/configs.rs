@@ -28,7 +28,7 @@ impl Gateway {
                     "versionToUpdate is {expected}, but the current version is {current}."
                 )));
             }
-            self.charge(Operation::UpdateConfig, project, None, Some(&device))?;
+            self.charge(Operation::UpdateConfig, project, None, Some(&device)).await?;
             let config = Version { number: current + 1, time: self.clock.now().unix, data };
             self.store
                 .add_config(device.num_id, &config, project.limit(Quota::ConfigVersionsPerDevice).max(1))

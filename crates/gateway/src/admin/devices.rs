@@ -74,7 +74,7 @@ impl Gateway {
             }
             let neighbours = project.state.lock().locations[registry.place].devices;
             project.policy.load().limits.check(Quota::DevicesPerProject, neighbours as usize + 1)?;
-            self.charge(Operation::ApiCreateOrDelete, project, None, None)?;
+            self.charge(Operation::ApiCreateOrDelete, project, None, None).await?;
 
             while device.num_id == 0 || !self.store.owners_of(&[device.num_id]).await?.is_empty() {
                 device.num_id = new_num_id();
@@ -92,7 +92,7 @@ impl Gateway {
     pub async fn device(&self, caller: &Caller, name: &str, detail: Detail) -> Result<DeviceView, Refusal> {
         let name = DeviceName::of_field("name", name)?;
         self.view_device(
-            &*self.registry_to_read(caller, Permission::GetDevice, "name", name.registry)?,
+            &*self.registry_to_read(caller, Permission::GetDevice, "name", name.registry).await?,
             name.device,
             detail,
         )
@@ -107,7 +107,7 @@ impl Gateway {
         query: DeviceQuery,
     ) -> Result<Page<DeviceView>, Refusal> {
         let DeviceQuery { ids, num_ids, id_prefix, gateways, detail, paging } = query;
-        let registry = self.registry_to_read(caller, Permission::ListDevices, "parent", parent)?;
+        let registry = self.registry_to_read(caller, Permission::ListDevices, "parent", parent).await?;
         for (field, count) in [("deviceIds", ids.len()), ("deviceNumIds", num_ids.len())] {
             if count > MAX_FILTER_IDS {
                 return Err(Refusal::invalid(
@@ -158,7 +158,7 @@ impl Gateway {
             let old = view.device.settings.credentials.clone();
             apply(&registry.project, &mut view.device, patch)?;
             credentials::check_added(registry, &view.device.settings.credentials, &old, self.clock.now())?;
-            self.charge(Operation::UpdateDevice, &registry.project, None, Some(&live))?;
+            self.charge(Operation::UpdateDevice, &registry.project, None, Some(&live)).await?;
             self.store.update_device(&view.device).await?;
             live.change(|state| state.profile = (&view.device.settings).into());
             Ok(view)
@@ -176,7 +176,7 @@ impl Gateway {
                     "The device has {bindings} gateway bindings. Unbind them first."
                 )));
             }
-            self.charge(Operation::ApiCreateOrDelete, &device.registry.project, None, None)?;
+            self.charge(Operation::ApiCreateOrDelete, &device.registry.project, None, None).await?;
             self.store
                 .delete_device(device.registry.number, device.num_id, &device_histories(device.num_id))
                 .await?;
@@ -205,7 +205,7 @@ impl Gateway {
         Ok(self.with_live_status(registry, device, detail))
     }
 
-    /// The stored status is written behind; one in memory is newer.
+    /// The stored status is written behind; one in memory is newer, but for what other nodes have seen.
     pub(super) fn with_live_status(
         &self,
         registry: &LiveRegistry,
@@ -213,14 +213,17 @@ impl Gateway {
         detail: Detail,
     ) -> DeviceView {
         if let Some(live) = detail.status.then(|| self.directory.loaded_by_number(device.num_id)).flatten() {
-            device.status = live.state.lock().status.clone();
+            let stored = std::mem::replace(&mut device.status, live.state.lock().status.clone());
+            if self.cluster.is_some() {
+                device.status.absorb(stored);
+            }
         }
         DeviceView { registry: registry.name.clone(), device }
     }
 }
 
 impl LiveRegistry {
-    pub(super) fn count_devices(&self, change: i64) {
+    pub(crate) fn count_devices(&self, change: i64) {
         self.devices.store(self.devices.load(Relaxed).saturating_add_signed(change), Relaxed);
         let in_location = &mut self.project.state.lock().locations[self.place].devices;
         *in_location = in_location.saturating_add_signed(change);

@@ -71,12 +71,12 @@ impl Gateway {
         let device = self.device_to_read(caller, name).await?;
         let topics = device.registry.routes.load().event_topics();
         let watches = topics.iter().map(|topic| self.watch(caller, &topic.settings.name));
-        Ok((device.num_id, watches.collect::<Result<_, _>>()?))
+        Ok((device.num_id, futures_util::future::try_join_all(watches).await?))
     }
 
     async fn device_to_read(&self, caller: &Caller, name: &str) -> Result<Arc<LiveDevice>, Refusal> {
         let name = DeviceName::of_field("name", name)?;
-        let registry = self.registry_to_read(caller, Permission::GetDevice, "name", name.registry)?;
+        let registry = self.registry_to_read(caller, Permission::GetDevice, "name", name.registry).await?;
         self.find_device(name).await?.ok_or_else(|| no_such_device(&registry, name.device))
     }
 }

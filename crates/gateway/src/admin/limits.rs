@@ -1,11 +1,10 @@
 //! Custom limits, and checking a call that some other proxy carries against them.
 
-use weirgate_quota::{
-    Action, Charge, Dimension, Ledgers, LimitId, Operation, Scope, Subject, Verdict, Window,
-};
+use weirgate_quota::{Action, Charge, Dimension, Ledgers, Operation, Scope, Subject, Verdict, Window};
 use weirgate_registry::{CustomLimit, ProjectSettings};
 
 use crate::activity::{EventType, Note, Outcome};
+use crate::cluster::Payer;
 use crate::tally::Amounts;
 use crate::{Caller, Gateway, Permission, Refusal, UsageSubject, names};
 
@@ -127,7 +126,7 @@ impl Gateway {
     }
 
     /// What `subject` has used of a custom limit in the window that ends now. A device is named by its id.
-    pub fn used_of_limit(
+    pub async fn used_of_limit(
         &self,
         caller: &Caller,
         project: &str,
@@ -143,8 +142,7 @@ impl Gateway {
                 Subject::UserOfAgent(format!("{agent}\n{user}").into())
             }
         };
-        let (project, now) = (self.project_or_blank(project)?, self.clock.now().instant);
-        Ok(project.state.lock().ledger.used(&subject, LimitId::Custom(number), now))
+        Ok(self.used_everywhere(project, subject.into_owned(), number).await)
     }
 
     /// Charges one call to the project's custom limits, all or none.
@@ -162,7 +160,8 @@ impl Gateway {
             .directory
             .project(project)
             .ok_or_else(|| Refusal::NotFound(format!("The project {}", Refusal::quote(project))))?;
-        let (now, agent_is_registered) = (self.clock.now(), device.is_some());
+        let (payer, agent_is_registered) =
+            (Payer { project: &project, registry: None, device: None }, device.is_some());
         let charge = Charge {
             operation: Operation::Check,
             bytes,
@@ -173,13 +172,14 @@ impl Gateway {
             excuse: None,
         };
 
-        let (outcome, amounts) = {
-            let state = &mut *project.state.lock();
+        let attempt = || {
+            let (state, now) = (&mut *project.state.lock(), self.clock.now());
             let ledgers = Ledgers { tenant: Some(&mut state.ledger), ..Ledgers::default() };
-            let outcome = match project.policy.load().limits.admit(&charge, ledgers, now.instant) {
-                Verdict::Admit(observed) => Ok(observed),
-                Verdict::Wait(exceeded) | Verdict::Refuse(exceeded) => Err(Refusal::Quota(exceeded)),
-            };
+            let outcome =
+                match self.admit(payer, &project.policy.load().limits, &charge, ledgers, now.instant)? {
+                    Verdict::Admit(observed) => Ok(observed),
+                    Verdict::Wait(exceeded) | Verdict::Refuse(exceeded) => Err(Refusal::Quota(exceeded)),
+                };
             let amounts = if outcome.is_ok() { Amounts::admitted(bytes, tokens) } else { Amounts::DENIED };
             match &outcome {
                 Ok(_) => state.counters.checks.accepted += 1,
@@ -189,8 +189,9 @@ impl Gateway {
             if device.is_none() {
                 state.tallies.add_agent(&agent, amounts, now);
             }
-            (outcome, amounts)
+            Some((outcome, amounts, now))
         };
+        let (outcome, amounts, now) = self.when_leased(attempt).await?;
         if let Some(device) = device {
             device.state.lock().count(amounts, now);
         }

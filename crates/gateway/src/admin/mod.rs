@@ -21,6 +21,7 @@ use std::sync::Arc;
 use weirgate_quota::{Charge, Ledgers, Operation, Quota, Verdict};
 use weirgate_registry::Page;
 
+pub(crate) use self::commands::Listening;
 pub use self::credentials::NewCredential;
 pub use self::devices::{DevicePatch, DeviceQuery, DeviceView, GatewayFilter};
 pub use self::diagnosis::{TokenCheck, TokenReport};
@@ -31,6 +32,7 @@ pub use self::quotas::{ProjectPatch, QuotaPatch, QuotaView};
 pub use self::registries::{RegistryPatch, RegistryView};
 pub use self::subscriptions::{NewSubscription, lease_time};
 use crate::activity::Outcome;
+use crate::cluster::Payer;
 use crate::device::LiveDevice;
 use crate::project::Project;
 use crate::routes::LiveRegistry;
@@ -77,10 +79,7 @@ impl Gateway {
         resource: &str,
         work: impl Future<Output = Result<T, Refusal>>,
     ) -> Result<T, Refusal> {
-        let alone = self.changing.write().await;
-        let outcome = work.await;
-        drop(alone);
-        self.audit(caller, method, resource, outcome)
+        self.audit(caller, method, resource, self.exclusively(work).await)
     }
 
     fn audit<T>(
@@ -117,17 +116,18 @@ impl Gateway {
     }
 
     /// As [`registry_for`](Self::registry_for), for a read: it is charged, and a refusal is recorded.
-    fn registry_to_read(
+    async fn registry_to_read(
         &self,
         caller: &Caller,
         permission: Permission,
         field: &str,
         name: &str,
     ) -> Result<Arc<LiveRegistry>, Refusal> {
-        let registry = self.registry_for(caller, permission, field, name);
-        let charged =
-            registry.and_then(|it| self.charge(Operation::ApiRead, &it.project, None, None).map(|()| it));
-        charged.inspect_err(|refusal| {
+        let charged = async {
+            let registry = self.registry_for(caller, permission, field, name)?;
+            self.charge(Operation::ApiRead, &registry.project, None, None).await.map(|()| registry)
+        };
+        charged.await.inspect_err(|refusal| {
             if !matches!(refusal, Refusal::NotFound(_) | Refusal::Invalid { .. }) {
                 self.record_refused_call(caller, permission.name(), name, refusal);
             }
@@ -155,27 +155,32 @@ impl Gateway {
         self.load_device(registry, key).await?.ok_or_else(|| no_such_device(registry, key))
     }
 
-    fn charge(
+    async fn charge(
         &self,
         operation: Operation,
         project: &Project,
         registry: Option<&LiveRegistry>,
         device: Option<&LiveDevice>,
     ) -> Result<(), Refusal> {
-        let mut device = device.map(|device| device.state.lock());
-        let mut registry = registry.map(|registry| registry.ledger.lock());
-        let mut shared = project.state.lock();
-        let ledgers = Ledgers {
-            device: device.as_mut().map(|state| &mut state.ledger),
-            registry: registry.as_deref_mut(),
-            tenant: Some(&mut shared.ledger),
-            ..Ledgers::default()
+        // A project that does not exist yet keeps no usage, and so has none to share.
+        if self.directory.project(&project.id).is_none() {
+            return Ok(());
+        }
+        let payer = Payer { project, registry, device };
+        let attempt = || {
+            let mut device = device.map(|device| device.state.lock());
+            let mut registry = registry.map(|registry| registry.ledger.lock());
+            let mut shared = project.state.lock();
+            let ledgers = Ledgers {
+                device: device.as_mut().map(|state| &mut state.ledger),
+                registry: registry.as_deref_mut(),
+                tenant: Some(&mut shared.ledger),
+                ..Ledgers::default()
+            };
+            let (limits, now) = (&project.policy.load().limits, self.clock.now().instant);
+            self.admit(payer, limits, &Charge::new(operation, 0), ledgers, now)
         };
-        match project.policy.load().limits.admit(
-            &Charge::new(operation, 0),
-            ledgers,
-            self.clock.now().instant,
-        ) {
+        match self.when_leased(attempt).await? {
             Verdict::Admit(_) => Ok(()),
             Verdict::Wait(exceeded) | Verdict::Refuse(exceeded) => Err(exceeded.into()),
         }

@@ -10,9 +10,10 @@ use crate::{Caller, Gateway, Permission, Refusal, names, role_name};
 const MAX_MEMBERS: usize = 1_500;
 
 impl Gateway {
-    pub fn policy(&self, caller: &Caller, resource: &str) -> Result<Policy, Refusal> {
+    pub async fn policy(&self, caller: &Caller, resource: &str) -> Result<Policy, Refusal> {
         Ok(self
-            .registry_to_read(caller, Permission::GetPolicy, "resource", resource)?
+            .registry_to_read(caller, Permission::GetPolicy, "resource", resource)
+            .await?
             .routes
             .load()
             .settings
@@ -56,7 +57,7 @@ impl Gateway {
                     "The policy has changed since that etag. Get it again and retry.".into(),
                 ));
             }
-            self.charge(Operation::ApiUpdate, &registry.project, None, None)?;
+            self.charge(Operation::ApiUpdate, &registry.project, None, None).await?;
             let policy = Policy { members, revision: old.policy.revision + 1 };
             self.replace_settings(&registry, RegistrySettings { policy: policy.clone(), ..old })
                 .await
@@ -66,7 +67,7 @@ impl Gateway {
     }
 
     /// Those of `permissions` that the caller holds. None, on a registry that does not exist.
-    pub fn held_permissions(
+    pub async fn held_permissions(
         &self,
         caller: &Caller,
         resource: &str,
@@ -80,7 +81,7 @@ impl Gateway {
         let Some(registry) = self.directory.registry(resource).filter(|_| is_insider) else {
             return Ok(Vec::new());
         };
-        self.charge(Operation::ApiRead, &registry.project, None, None)?;
+        self.charge(Operation::ApiRead, &registry.project, None, None).await?;
         let is_held = |name: &String| {
             Permission::ALL.iter().any(|&it| it.name() == name && caller.may_on(it, project, Some(&registry)))
         };

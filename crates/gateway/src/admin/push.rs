@@ -78,11 +78,12 @@ pub fn is_public_address(address: IpAddr) -> bool {
 }
 
 impl Gateway {
+    /// Those that this node pushes. In a cluster one node pushes them all, which keeps them in order.
     pub fn push_subscriptions(&self) -> Vec<Arc<Subscription>> {
         self.topics
             .subscriptions("projects/")
             .into_iter()
-            .filter(|subscription| subscription.settings().push.is_some())
+            .filter(|subscription| self.is_first_node() && subscription.settings().push.is_some())
             .collect()
     }
 

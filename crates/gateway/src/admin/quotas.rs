@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use weirgate_quota::{Action, LimitId, Quota, Scope, Setting};
+use weirgate_quota::{Action, Quota, Setting};
 use weirgate_registry::{IncreaseRequest, ProjectSettings};
 
+use crate::cluster::Gauges;
 use crate::project::{Policy, Project};
 use crate::{Caller, Gateway, Permission, Refusal, names};
 
@@ -37,7 +38,8 @@ impl Gateway {
     pub fn quotas(&self, caller: &Caller, project: &str) -> Result<Vec<QuotaView>, Refusal> {
         self.allow(caller, Permission::ViewQuotas, project, None)?;
         let project = self.project_or_blank(project)?;
-        Ok(Quota::ALL.map(|quota| self.view_quota(&project, quota)).to_vec())
+        let gauges = self.gauges(&project);
+        Ok(Quota::ALL.map(|quota| self.view_quota(&project, &gauges, quota)).to_vec())
     }
 
     pub async fn update_quota(
@@ -49,7 +51,8 @@ impl Gateway {
     ) -> Result<QuotaView, Refusal> {
         let change = |settings: &mut ProjectSettings| self.patch_quota(caller, settings, quota, patch);
         self.change_project(caller, "UpdateQuota", project, &format!("quotas/{quota}"), change).await?;
-        Ok(self.view_quota(&*self.project_or_blank(project)?, quota))
+        let project = self.project_or_blank(project)?;
+        Ok(self.view_quota(&project, &self.gauges(&project), quota))
     }
 
     /// The project's settings, custom limits and requests, and its effective bytes per token.
@@ -240,20 +243,15 @@ impl Gateway {
         Ok(())
     }
 
-    fn view_quota(&self, project: &Project, quota: Quota) -> QuotaView {
-        let (state, now) = (&mut *project.state.lock(), self.clock.now().instant);
-        let locations = state.locations.iter_mut();
+    fn view_quota(&self, project: &Project, gauges: &Gauges, quota: Quota) -> QuotaView {
+        let state = project.state.lock();
+        let (locations, open) = (state.locations.iter(), gauges.locations.iter().map(|(_, open)| open));
         let usage = match quota {
             Quota::DevicesPerProject => Some(locations.map(|location| location.devices).max()),
             Quota::RegistriesPerProject => Some(locations.map(|location| location.registries).max()),
-            Quota::MqttConnectionsPerProject => Some(locations.map(|location| location.connections).max()),
-            Quota::HttpDevicesPerProject => {
-                Some(locations.map(|location| location.http_devices.active(now)).max())
-            }
-            _ if quota.row().is_rate() && quota.row().scope() == Scope::Tenant => {
-                Some(Some(state.ledger.own.used(LimitId::Builtin(quota), now)))
-            }
-            _ => None,
+            Quota::MqttConnectionsPerProject => Some(open.map(|[connections, _]| *connections).max()),
+            Quota::HttpDevicesPerProject => Some(open.map(|[_, http_devices]| *http_devices).max()),
+            _ => gauges.rates.iter().find(|(rate, _)| *rate == quota).map(|(_, used)| Some(*used)),
         };
         let (setting, default) =
             (project.policy.load().limits.setting(quota), self.options.quotas.get(quota));

@@ -50,7 +50,8 @@ impl Gateway {
     ) -> Result<RegistryView, Refusal> {
         let create = async {
             let (project, new) = self.new_registry(caller, parent, id, patch)?;
-            self.charge(Operation::ApiCreateOrDelete, &project, None, None)?;
+            self.establish(&project).await?;
+            self.charge(Operation::ApiCreateOrDelete, &project, None, None).await?;
             self.add_registry(project, new).await
         };
         self.write(caller, "CreateDeviceRegistry", &format!("{parent}/registries/{id}"), create).await
@@ -98,12 +99,12 @@ impl Gateway {
         Ok(self.directory.add_registry(project, new, routes, 0).view())
     }
 
-    pub fn registry(&self, caller: &Caller, name: &str) -> Result<RegistryView, Refusal> {
-        Ok(self.registry_to_read(caller, Permission::GetRegistry, "name", name)?.view())
+    pub async fn registry(&self, caller: &Caller, name: &str) -> Result<RegistryView, Refusal> {
+        Ok(self.registry_to_read(caller, Permission::GetRegistry, "name", name).await?.view())
     }
 
     /// The location `-` stands for all of them. A page goes by the registries' whole names.
-    pub fn registries(
+    pub async fn registries(
         &self,
         caller: &Caller,
         parent: &str,
@@ -111,7 +112,7 @@ impl Gateway {
     ) -> Result<Page<RegistryView>, Refusal> {
         let [project, location] = names::parse("parent", parent, ["projects", "locations"])?;
         self.allow(caller, Permission::ListRegistries, project, None)?;
-        self.charge(Operation::ApiRead, &*self.project_or_blank(project)?, None, None)?;
+        self.charge(Operation::ApiRead, &*self.project_or_blank(project)?, None, None).await?;
         let prefix = if location == "-" { format!("projects/{project}/") } else { format!("{parent}/") };
         let page = self.page(project, self.directory.registries_under(&prefix), paging, |registry| {
             registry.name.clone()
@@ -133,7 +134,7 @@ impl Gateway {
                 self.registry_for(caller, Permission::UpdateRegistry, "deviceRegistry.name", name)?;
             let settings =
                 self.patched(caller, &registry.project, &registry.routes.load_full().settings, patch)?;
-            self.charge(Operation::UpdateRegistry, &registry.project, Some(&registry), None)?;
+            self.charge(Operation::UpdateRegistry, &registry.project, Some(&registry), None).await?;
             self.replace_settings(&registry, settings).await?;
             self.recheck_devices(&registry);
             Ok(registry.view())
@@ -151,10 +152,9 @@ impl Gateway {
                     "The registry still has {devices} devices. Delete them first."
                 )));
             }
-            self.charge(Operation::ApiCreateOrDelete, &registry.project, None, None)?;
+            self.charge(Operation::ApiCreateOrDelete, &registry.project, None, None).await?;
             self.store.delete_registry(registry.number).await?;
-            self.directory.registries.remove(name);
-            registry.project.state.lock().locations[registry.place].registries -= 1;
+            self.directory.remove_registry(&registry);
             Ok(())
         };
         self.write(caller, "DeleteDeviceRegistry", name, delete).await
@@ -172,7 +172,7 @@ impl Gateway {
     }
 
     /// Has its connected devices look at its settings again.
-    pub(super) fn recheck_devices(&self, registry: &LiveRegistry) {
+    pub(crate) fn recheck_devices(&self, registry: &LiveRegistry) {
         let devices = self.directory.loaded_devices();
         devices
             .iter()

@@ -234,7 +234,7 @@ impl Gateway {
 
     pub async fn seek(&self, caller: &Caller, name: &str, time: UnixMicros) -> Result<(), Refusal> {
         let seek = async { Ok(self.subscription_to_change(caller, name)?.seek(time).await?) };
-        self.audit(caller, "Seek", name, seek.await)
+        self.write(caller, "Seek", name, seek).await
     }
 
     /// A subscription that the caller may pull from and acknowledge on.
@@ -245,10 +245,10 @@ impl Gateway {
     }
 
     /// A topic's messages from now on. Watching is no subscription: it holds nothing back.
-    pub fn watch(&self, caller: &Caller, topic: &str) -> Result<Arc<Subscription>, Refusal> {
+    pub async fn watch(&self, caller: &Caller, topic: &str) -> Result<Arc<Subscription>, Refusal> {
         let [project, _] = names::parse("topic", topic, ["projects", "topics"])?;
         self.allow(caller, Permission::Consume, project, None)?;
-        Ok(Subscription::watching(self.existing_topic(topic)?))
+        Ok(Subscription::watching(self.existing_topic(topic)?).await?)
     }
 
     pub(crate) fn existing_topic(&self, name: &str) -> Result<Arc<Topic>, Refusal> {

@@ -122,6 +122,7 @@ impl Gateway {
                 now,
             );
         }
-        checked.map(|()| actor)
+        checked?;
+        self.lease_for_session(&actor.device, false).await.map(|()| actor)
     }
 }

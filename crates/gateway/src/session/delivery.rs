@@ -5,16 +5,17 @@ use std::time::Duration;
 
 use foldhash::HashSet;
 use weirgate_quota::{Charge, Instant, Ledgers, Operation, Verdict};
-use weirgate_registry::Version;
+use weirgate_registry::{DeviceStatus, Version};
 
 use super::{Command, Effect, Fault, Mail, Member, Session, Step, find_member};
 use crate::activity::EventType;
-use crate::{Now, Refusal};
+use crate::cluster::Payer;
+use crate::{Gateway, Now, Refusal};
 
 const RESEND_AFTER: Duration = Duration::from_secs(10);
 /// Commands past this many on one connection are refused. Configs are at most one per device.
 const MAX_PARCELS: usize = 4_096;
-const CONFIG_ACKS_KEPT: usize = 10;
+const LEASE_RETRY: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Qos {
@@ -104,8 +105,8 @@ impl Parcel {
     /// Sends it and sets when it is due again. `None` if the device's byte rate makes it wait.
     fn send(
         &mut self,
-        member: &Member,
-        feed: &Feed,
+        gateway: &Gateway,
+        (member, feed): (&Member, &Feed),
         door: &mut impl Door,
         next_id: impl FnOnce() -> Option<u16>,
         now: Now,
@@ -114,13 +115,16 @@ impl Parcel {
         let mut state = device.state.lock();
         let ledgers = Ledgers { device: Some(&mut state.ledger), ..Ledgers::default() };
         let charge = Charge::new(Operation::MqttDelivery, data.len());
-        match device.registry.project.policy.load().limits.admit(&charge, ledgers, now.instant) {
-            Verdict::Admit(_) => {}
-            Verdict::Refuse(exceeded) => return Some(Err(exceeded.into())),
-            Verdict::Wait(exceeded) => {
-                self.due = now.instant + exceeded.retry_after.unwrap_or_default();
-                return None;
-            }
+        let limits = &device.registry.project.policy.load().limits;
+        let wait = match gateway.admit(Payer::device(device), limits, &charge, ledgers, now.instant) {
+            Some(Verdict::Admit(_)) => None,
+            Some(Verdict::Refuse(exceeded)) => return Some(Err(exceeded.into())),
+            Some(Verdict::Wait(exceeded)) => Some(exceeded.retry_after.unwrap_or_default()),
+            None => Some(LEASE_RETRY),
+        };
+        if let Some(wait) = wait {
+            self.due = now.instant + wait;
+            return None;
         }
         let (subfolder, retry_until) = match &self.contents {
             Contents::Command(command) => (command.subfolder.as_str(), command.retry_until),
@@ -238,7 +242,8 @@ impl Session {
                 let acks = &mut state.touch_urgently(now).config_acks;
                 acks.retain(|(version, _)| *version != config.number);
                 acks.push((config.number, now.unix));
-                acks.drain(..acks.len().saturating_sub(CONFIG_ACKS_KEPT));
+                acks.drain(..acks.len().saturating_sub(DeviceStatus::CONFIG_ACKS_KEPT));
+                self.gateway.hurry_status(parcel.device);
             }
         }
         self.gateway.record_detail(
@@ -277,7 +282,7 @@ impl Session {
                     outbox.last_id = id;
                     Some(id)
                 };
-                if let Some(sent) = parcel.send(member, feed, door, next_id, now) {
+                if let Some(sent) = parcel.send(&self.gateway, (member, feed), door, next_id, now) {
                     self.gateway.record_delivery(
                         &member.actor,
                         parcel.contents.channel(),

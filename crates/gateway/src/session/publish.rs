@@ -7,9 +7,9 @@ use weirgate_quota::{Charge, Exceeded, Instant, Ledgers, Operation, Scope, Verdi
 
 use super::{Effect, Fault, Member, Session, Step, Turn, find_member};
 use crate::activity::{EventType, Note, Outcome};
-use crate::ingest::Setback;
+use crate::ingest::{Setback, lease_wait};
 use crate::pulse::STALL;
-use crate::{MessageKind, Now, Refusal, Stored, Upload};
+use crate::{Gateway, MessageKind, Now, Refusal, Stored, Upload};
 
 /// A held message is tried at least this often, so that a raised limit takes effect.
 const LONGEST_HOLD: Duration = Duration::from_secs(1);
@@ -70,6 +70,13 @@ impl Session {
                     break (Refusal::Quota(exceeded), exceeded.retry_after.unwrap_or_default());
                 }
                 Err(Setback::Busy(refusal, wait)) => break (refusal, wait),
+                Err(Setback::Unleased) => match now.instant.since(arrived) {
+                    // As short a delay as any network's, which excuses nothing.
+                    waited if waited < STALL / 2 => return Step::Hold(now.instant + lease_wait(waited)),
+                    // The head of a line has waited for its turn, not for the lease.
+                    _ if self.turn.is_some() => break (Gateway::UNLEASED, STALL / 20),
+                    waited => break (Gateway::UNLEASED, lease_wait(waited)),
+                },
                 Err(Setback::Refuse(refusal)) => {
                     self.gateway.count_refused(actor, upload.user, &refusal, now);
                     if !matches!(refusal, Refusal::Quota(Exceeded { scope: Scope::User, .. }))

@@ -30,7 +30,7 @@ async fn a_message_comes_again_after_a_nack_or_its_lease_but_not_while_extended(
         assert_eq!((values(&again), start.elapsed().as_secs()), (vec![value], after.as_secs()));
         subscription.acknowledge(&ids(&again));
     }
-    assert_eq!(subscription.backlog(), Backlog::default());
+    assert_eq!(subscription.backlog().await.unwrap(), Backlog::default());
 }
 
 #[tokio::test]

@@ -69,7 +69,7 @@ async fn a_flipped_bit_anywhere_costs_at_most_its_own_message_and_is_kept_aside(
         file.write_at(&[byte[0] ^ 0x10], offset).unwrap();
 
         let damaged = Fixture::open(disk).await.unwrap();
-        let record = offset.checked_sub(segment::HEADER).map(|offset| offset / (32 + 13 + 200));
+        let record = offset.checked_sub(embedded::segment::HEADER).map(|offset| offset / (32 + 13 + 200));
         let expected: Vec<u64> =
             (0..40).filter(|&value| Some(value) != record.filter(|&record| record < 17)).collect();
         assert_eq!(damaged.drain("s").await, expected, "offset {offset}");
@@ -81,7 +81,7 @@ async fn a_flipped_bit_anywhere_costs_at_most_its_own_message_and_is_kept_aside(
 #[tokio::test]
 async fn a_newer_format_is_refused_by_name() {
     let store = Fixture::new().await;
-    let name = topic::file_name(store.topic.log.id);
+    let name = embedded::topic_file_name(store.topic.batches.id);
     store.disk.create(&name).unwrap().write_at(br#"{"version":2}"#, 0).unwrap();
     let error = Fixture::open(store.disk.clone()).await.err().unwrap();
     assert_eq!(error.to_string(), format!("{name} has format version 2, which needs a newer Weirgate"));

@@ -15,7 +15,10 @@ async fn unread_messages_stay_a_week_and_are_counted_when_they_expire() {
     store.store(0..100).await;
     assert_eq!(store.tidy(WEEK).await.expired, 0);
     assert_eq!(store.tidy(WEEK + 60 * SECOND).await.expired, 60);
-    assert_eq!((subscription.backlog().messages, subscription.backlog().expired), (40, 60));
+    assert_eq!(
+        (subscription.backlog().await.unwrap().messages, subscription.backlog().await.unwrap().expired),
+        (40, 60)
+    );
     assert_eq!(store.drain("s").await, list(60..100));
 }
 
@@ -37,7 +40,7 @@ async fn a_topic_without_a_subscription_keeps_its_messages_until_they_expire() {
 async fn read_messages_stay_within_their_budget_and_a_watcher_holds_none_back() {
     let store = Fixture::new().await;
     let terms = Terms { max_messages: 999, max_bytes: usize::MAX, lease: None };
-    let watcher = Consumer::new(Subscription::watching(store.topic.clone()), terms);
+    let watcher = Consumer::new(Subscription::watching(store.topic.clone()).await.unwrap(), terms);
     store.store(0..100).await;
     store.drain("s").await;
     let retention = Retention { read_bytes: 9_000, ..Retention::default() };

@@ -38,7 +38,7 @@ pub(super) async fn show(visit: &Visit, agent: Option<&str>, builtin: &[Quota]) 
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => unknown.insert(usage_to_chart(visit, limit, agent, &own).await?),
         };
-        cards.push(custom_card(visit, limit, usage.as_ref(), is_here(&limit))?);
+        cards.push(custom_card(visit, limit, usage.as_ref(), is_here(&limit)).await?);
     }
     let quotas = gateway.quotas(caller, project)?;
     let users = consumers::users(&users, |user| visit.link_with(&[("user", user)]));
@@ -105,16 +105,18 @@ async fn usage_to_chart(
     gateway.usage(caller, project, subject).await.map(Some)
 }
 
-fn custom_card(
+async fn custom_card(
     visit: &Visit,
     limit: &CustomLimit,
     usage: Option<&Usage>,
     is_here: bool,
 ) -> Result<Markup, Refusal> {
-    let used = |usage: &Usage| {
-        visit.gateway.used_of_limit(&visit.caller, &visit.project, limit.number, &usage.subject)
+    let used = match usage {
+        Some(usage) => Some(
+            visit.gateway.used_of_limit(&visit.caller, &visit.project, limit.number, &usage.subject).await?,
+        ),
+        None => None,
     };
-    let used = usage.map(used).transpose()?;
     let chart = Chart {
         periods: usage.map_or(&[], |usage| &usage.periods),
         dimension: limit.dimension,

@@ -56,7 +56,7 @@ impl Batch<'_> {
         for given in devices {
             match async { self.accept(given?).await }.await {
                 Err(Refusal::Quota(exceeded)) if exceeded.retry_after.is_some() => break,
-                Err(failure @ Refusal::Internal(_)) => return Err(failure),
+                Err(failure @ (Refusal::Internal(_) | Refusal::Unavailable(_))) => return Err(failure),
                 outcome => outcomes.push(outcome),
             }
         }
@@ -207,7 +207,7 @@ impl Batch<'_> {
         let is_new = outcome == Imported::Created;
         if !self.validate_only {
             let operation = if is_new { Operation::ApiCreateOrDelete } else { Operation::ApiUpdate };
-            self.gateway.charge_import(self.caller, operation, self.project)?;
+            self.gateway.charge_import(self.caller, operation, self.project).await?;
         }
         self.plan
             .bound

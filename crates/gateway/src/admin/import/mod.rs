@@ -89,7 +89,7 @@ impl Gateway {
                     let (parent, id) = name.rsplit_once("/registries/").unwrap_or_default();
                     let (project, new) = self.new_registry(caller, parent, id, patch.unwrap_or_default())?;
                     if !validate_only {
-                        self.charge_import(caller, Operation::ApiCreateOrDelete, &project)?;
+                        self.charge_import(caller, Operation::ApiCreateOrDelete, &project).await?;
                         self.add_registry(project, new).await?;
                     }
                     Imported::Created
@@ -135,14 +135,19 @@ impl Gateway {
         }
         caller.require(Permission::UpdateRegistry, &registry.project.id, Some(registry))?;
         if !validate_only {
-            self.charge_import(caller, Operation::ApiUpdate, &registry.project)?;
+            self.charge_import(caller, Operation::ApiUpdate, &registry.project).await?;
             self.replace_settings(registry, new).await?;
             self.recheck_devices(registry);
         }
         Ok(Imported::Updated)
     }
 
-    fn charge_import(&self, caller: &Caller, operation: Operation, project: &Project) -> Result<(), Refusal> {
-        if caller.is_owner() { Ok(()) } else { self.charge(operation, project, None, None) }
+    async fn charge_import(
+        &self,
+        caller: &Caller,
+        operation: Operation,
+        project: &Project,
+    ) -> Result<(), Refusal> {
+        if caller.is_owner() { Ok(()) } else { self.charge(operation, project, None, None).await }
     }
 }

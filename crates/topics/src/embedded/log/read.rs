@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use super::Log;
-use crate::segment::{self, Index, Mark, Scanner, Segment};
+use crate::embedded::segment::{self, Index, Mark, Scanner, Segment};
 use crate::{DiskFile, Message, UnixMicros};
 
 /// Where the last read ended, so that the next one needs no index.

@@ -4,69 +4,46 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Error, Space, Subscription, Topic, Topics, UnixMicros, blocking};
+use super::Store;
+use super::cursor::Cursor;
+use super::log::Log;
+use crate::catalogue::Names;
+use crate::upkeep::report_expired;
+use crate::{Error, Retention, Topic, UnixMicros, Upkeep, blocking};
 
 /// A quiet topic's segment is ended after this long, so that it can expire.
 const SEGMENT_AGE: Duration = Duration::from_secs(3_600);
 
-#[derive(Clone, Copy, Debug)]
-pub struct Retention {
-    /// How long an unread message stays, unless its topic or subscription says otherwise.
-    pub unread: Duration,
-    /// How many bytes of read messages stay for `Seek`, over all topics.
-    pub read_bytes: u64,
-    /// Room kept free for consumers and the registry. At most a tenth of the disk.
-    pub reserve_bytes: u64,
-}
-
-impl Default for Retention {
-    fn default() -> Self {
-        Self { unread: Duration::from_secs(7 * 86_400), read_bytes: 1 << 30, reserve_bytes: 512 << 20 }
-    }
-}
-
-/// What one round of upkeep found.
-#[derive(Clone, Debug, Default)]
-pub struct Upkeep {
-    pub space: Space,
-    /// Time to warn.
-    pub disk_is_low: bool,
-    /// Only the reserve is left: no more messages may be taken.
-    pub disk_is_full: bool,
-    /// The prefixes whose unread messages reach their cap.
-    pub over_cap: Vec<String>,
-    /// The subscription, or topic without one, that holds the most bytes back.
-    pub largest_backlog: Option<(String, u64)>,
-    pub expired: u64,
-}
-
 /// A topic and what holds its messages back.
-struct Holding {
-    topic: Arc<Topic>,
-    subscriptions: Vec<Arc<Subscription>>,
+pub(crate) struct Holding {
+    pub(crate) topic: Arc<Topic>,
+    pub(crate) log: Arc<Log>,
+    pub(crate) subscriptions: Vec<Arc<Cursor>>,
 }
 
-impl Topics {
-    /// One round of upkeep. `caps` limits the bytes stored under each prefix of topic names.
-    pub async fn tidy(
+/// Every topic that has files, deleted or not.
+pub(crate) fn holdings(names: &Names) -> Vec<Holding> {
+    let (mut holdings, subscriptions) = (BTreeMap::new(), names.subscriptions(""));
+    let unread = names.topics("").into_iter().map(|topic| (topic, None));
+    for (topic, cursor) in unread.chain(subscriptions.iter().map(|it| (it.topic.clone(), it.embedded()))) {
+        let Some(log) = topic.embedded().cloned() else { continue };
+        let holding = holdings.entry(log.id).or_insert(Holding { topic, log, subscriptions: Vec::new() });
+        holding.subscriptions.extend(cursor.cloned());
+    }
+    holdings.into_values().collect()
+}
+
+impl Store {
+    pub(crate) async fn tidy(
         &self,
+        holdings: Vec<Holding>,
         retention: Retention,
         caps: Vec<(String, u64)>,
         now: UnixMicros,
     ) -> Result<Upkeep, Error> {
-        let _changing = self.changing.lock().await;
-        let mut holdings = BTreeMap::new();
-        let unheld = |topic: &Arc<Topic>| Holding { topic: topic.clone(), subscriptions: Vec::new() };
-        holdings.extend(self.topics("").iter().map(|topic| (topic.log.id, unheld(topic))));
-        for subscription in self.subscriptions("") {
-            let holding =
-                holdings.entry(subscription.topic.log.id).or_insert_with(|| unheld(&subscription.topic));
-            holding.subscriptions.push(subscription);
-        }
-
         let disk = self.disk.clone();
         blocking(move || {
-            let holdings: Vec<&Holding> = holdings.values().collect();
+            let holdings: Vec<&Holding> = holdings.iter().collect();
             let mut upkeep = Upkeep::default();
             for holding in &holdings {
                 upkeep.expired += holding.expire(retention.unread, now)?;
@@ -102,31 +79,26 @@ impl Topics {
         })
         .await
     }
-
-    /// Frees the indexes that no reader has used since the last call.
-    pub fn drop_idle_indexes(&self) {
-        self.topics("").iter().for_each(|topic| topic.log.drop_idle_indexes());
-    }
 }
 
 /// Deletes the oldest read segments, over all topics, until the rest fit in `budget`.
 fn keep_read_within(holdings: &[&Holding], budget: u64) -> Result<(), Error> {
     let mut read = Vec::new();
     for holding in holdings {
-        let (mut segments, end) = (holding.topic.log.segments(), holding.read_end());
+        let (mut segments, end) = (holding.log.segments(), holding.read_end());
         segments.pop();
         // Within a topic the order must hold even if the clock was set back.
         let mut begun = UnixMicros::MIN;
         for segment in segments.into_iter().take_while(|segment| segment.numbers.end <= end) {
             begun = begun.max(segment.begun);
-            read.push((begun, segment.size, &holding.topic));
+            read.push((begun, segment.size, holding));
         }
     }
     read.sort_by_key(|(begun, ..)| *begun);
     let mut total: u64 = read.iter().map(|(_, size, _)| size).sum();
-    for (_, size, topic) in read {
-        if total > budget || topic.settings.internal {
-            topic.log.delete_oldest()?;
+    for (_, size, holding) in read {
+        if total > budget || holding.topic.settings.internal {
+            holding.log.delete_oldest()?;
             total -= size;
         }
     }
@@ -141,7 +113,7 @@ impl Holding {
 
     /// Drops what is too old, and says how many of those were unread.
     fn expire(&self, default: Duration, now: UnixMicros) -> Result<u64, Error> {
-        let (log, settings) = (&self.topic.log, &self.topic.settings);
+        let (log, settings) = (&self.log, &self.topic.settings);
         if settings.internal {
             return Ok(0);
         }
@@ -184,7 +156,7 @@ impl Holding {
     fn delete_all_read(&self, now: UnixMicros) -> Result<(), Error> {
         // Deleting first frees the room that a roll needs.
         keep_read_within(&[self], 0)?;
-        let log = &self.topic.log;
+        let log = &self.log;
         if log
             .segments()
             .last()
@@ -201,11 +173,4 @@ impl Holding {
         }
         self.subscriptions.iter().map(|it| (it.settings().name.clone(), it.backlog().bytes)).collect()
     }
-}
-
-fn report_expired(name: &str, count: u64) -> u64 {
-    if count > 0 {
-        tracing::warn!(name, count, "messages expired unread");
-    }
-    count
 }

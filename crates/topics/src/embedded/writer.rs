@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::segment::{self, Segment};
+use crate::embedded::segment::{self, Segment};
 use crate::{Disk, DiskFile, UnixMicros};
 
 /// A sync that must also record a new file size takes about twice as long, so small batches are

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{Log, OpenBatch};
-use crate::segment::{self, Scanner, Segment};
+use super::Log;
+use crate::batches::Batches;
+use crate::embedded::segment::{self, Scanner, Segment};
 use crate::{Budget, Disk, Error, UnixMicros};
 
 impl Log {
@@ -53,18 +54,13 @@ impl Log {
             id,
             name: name.to_owned(),
             disk,
-            budget,
-            open: OpenBatch { next_number, last_time, ..OpenBatch::default() }.into(),
-            has_work: Default::default(),
-            synced: next_number.into(),
-            grew: Default::default(),
-            failing: false.into(),
+            batches: Batches::new(id, name, budget, next_number, last_time),
             writer: None.into(),
             recent: Default::default(),
             segments: segments.into(),
             indexes: Default::default(),
         });
-        tokio::spawn(log.clone().commit_batches());
+        tokio::spawn(log.batches.clone().commit_to(log.clone()));
         Ok(log)
     }
 }
