@@ -186,12 +186,20 @@ async fn no_route_or_subscription_reaches_into_another_project() {
 }
 
 #[tokio::test]
-async fn a_token_is_stored_hashed_and_its_revocation_ends_what_it_has_open() {
+async fn sqlite_holds_no_tokens_secret() {
     let mut server = Server::start().await;
     let secret = server.token_for("reader", "roles/pubsub.subscriber").await;
     server.stop(rustix::process::Signal::TERM).await;
     let stored = std::fs::read(server.path("data/registry.sqlite")).unwrap();
-    assert!(!String::from_utf8_lossy(&stored).contains(&secret[3..]));
+    let stored = String::from_utf8_lossy(&stored);
+    assert!(stored.contains("reader") && !stored.contains(&secret[3..]));
+}
+
+#[tokio::test]
+async fn a_token_outlasts_a_restart_and_its_revocation_ends_what_it_has_open() {
+    let mut server = Server::start().await;
+    let secret = server.token_for("reader", "roles/pubsub.subscriber").await;
+    server.stop(rustix::process::Signal::TERM).await;
 
     let server = server.start_again().await;
     let (reader, topic) = (server.admin.with_token(&secret), "projects/farm/topics/events");

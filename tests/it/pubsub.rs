@@ -33,7 +33,13 @@ async fn acknowledgements_survive_a_kill_and_the_rest_comes_again() {
 
     server.stop(Signal::KILL).await;
     let server = server.start_again().await;
-    let again = server.drain("events").await;
+    // On JetStream, a lease outlasts the node that gave it.
+    let mut again = Vec::new();
+    eventually(async || {
+        again.extend(server.drain("events").await);
+        (again.len() >= 2).then_some(())
+    })
+    .await;
     assert_eq!(again, [received[0]["message"].clone(), received[2]["message"].clone()]);
 }
 

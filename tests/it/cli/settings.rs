@@ -24,7 +24,10 @@ async fn the_example_names_every_setting_at_its_default() {
         help.lines().filter_map(|line| line.trim().strip_prefix("--")?.split(' ').next()).collect();
     assert!(flags.contains(&"mqtt-listen"));
     for flag in flags.into_iter().filter(|flag| *flag != "config") {
-        assert!(example.contains(&format!("\n#{} = ", flag.replace('-', "_"))), "the example lacks {flag}");
+        // The keys of a cluster have no default.
+        let line =
+            flag.strip_prefix("cluster-").map_or(format!("\n#{flag} = "), |key| format!("\n#   {key} = "));
+        assert!(example.contains(&line.replace('-', "_")), "the example lacks {flag}");
     }
 }
 

@@ -3,6 +3,7 @@
 import os
 import queue
 import sys
+import threading
 
 from google.cloud import pubsub_v1
 from google.oauth2.credentials import Credentials
@@ -37,13 +38,17 @@ assert (again.data, held.data) == (b"nack", b"hold")
 again.ack()
 print("holding", flush=True)
 
-# The gateway is killed now. What was held comes again, with what was published since.
+# The gateway is killed now. What was held comes again, with what was published since. In a cluster
+# its lease outlasts the node, so it is given back.
 owed = {b"hold", b"after"}
 while owed:
     message = inbox.get(timeout=60)
     assert not message.data.startswith(b"pulled")
     owed.discard(message.data)
     message.ack()
+    if b"hold" in owed:
+        held.nack()
+threading.Thread(target=lambda: [repeat.ack() for repeat in iter(inbox.get, None)], daemon=True).start()
 print("streamed", flush=True)
 sys.stdin.read()
 stream.cancel()
