@@ -81,3 +81,14 @@ async fn applications_need_the_right_to_consume_and_have_a_cap_of_their_own() {
     assert_eq!(connect(TOPIC, &server.token, "two").await.err().unwrap(), "CONNACK 3");
     server.device("pump").await.mqtt().await;
 }
+
+#[tokio::test]
+async fn a_device_whose_id_holds_a_wildcard_goes_by_its_number() {
+    let server = Server::start().await;
+    let device = server.device("pump+1").await;
+    let login = Login::application("projects/farm/topics/events", &server.token, "app");
+    let mut application = Client::sign_in(&server.mqtt, &login).await.unwrap();
+    application.subscribe("/devices/+/events", 0).await;
+    assert_eq!(device.http().await.publish(b"on").await.unwrap().status, 200);
+    assert_eq!(application.message().await.topic, format!("/devices/{}/events", device.num_id));
+}

@@ -176,6 +176,15 @@ async fn clear_text_and_oversized_openings_are_dropped_at_once() {
 
     let mut client = Client::over(server.mqtt.connect().await.unwrap(), Version::V311);
     assert_eq!(client.exchange(&[0x10, 0xff, 0xff, 0x7f]).await, None);
+    let mut websocket = server.http.connect().await.unwrap();
+    let upgrade =
+        b"GET /mqtt HTTP/1.1\r\nupgrade: websocket\r\nconnection: upgrade\r\nsec-websocket-key: a\r\n\r\n";
+    let half_of_a_frame = [&b"\x82\xff\0\0\0\0\0\x04\0\0mask"[..], &[0; 40_000]].concat();
+    websocket.write_all(&[&upgrade[..], &half_of_a_frame].concat()).await.unwrap();
+    let mut said = Vec::new();
+    // Sooner than the deadline for a CONNECT.
+    let _ = tokio::time::timeout(PATIENCE / 2, websocket.read_to_end(&mut said)).await.unwrap();
+    assert!(said.starts_with(b"HTTP/1.1 101"));
     let endless = format!("GET / HTTP/1.1\r\nx: {}", "x".repeat(16 * 1024 - 19));
     assert_eq!(device.http().await.exchange(endless.as_bytes()).await.unwrap().status, 431);
     let nested =

@@ -112,7 +112,7 @@ impl Call {
     /// Ready when something long-lived must end.
     async fn interrupted(&self) -> Refusal {
         tokio::select! {
-            () = self.caller.revoked() => Refusal::BadOperatorToken,
+            refusal = self.caller.revoked() => refusal,
             () = self.stopping.cancelled() => Refusal::ShuttingDown,
         }
     }

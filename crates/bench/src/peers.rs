@@ -3,7 +3,7 @@
 use anyhow::{Context as _, Result};
 use weirgate_client::Connector;
 
-use crate::server::{Server, Weirgate, free_port, new_folder, pinned, until};
+use crate::server::{Server, Weirgate, new_folder, pinned, until};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Peer {
@@ -83,7 +83,7 @@ impl Peer {
         let read = |name: &str| {
             std::fs::read_to_string(certified.server.folder.path().join("data/certs").join(name))
         };
-        let (folder, port, pem) = (new_folder()?, free_port()?, read("server.pem")?);
+        let (folder, port, pem) = (new_folder()?, weirgate_testbed::free_port(), read("server.pem")?);
         let (certificate, key) =
             pem.split_at(pem.find("-----BEGIN PRIVATE").context("server.pem has no key")?);
         let config = config.replace("PORT", &port.to_string());

@@ -1,7 +1,7 @@
 //! A server under measurement, and Weirgate as one.
 
 use std::fmt::Write as _;
-use std::net::TcpListener;
+
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -12,6 +12,7 @@ use tokio::process::{Child, Command};
 use weirgate_client::fleet::Plan;
 use weirgate_client::{Admin, Connector, DeviceKey};
 use weirgate_quota::{Kind, Quota};
+use weirgate_testbed::free_port;
 
 pub(crate) const REGISTRY: &str = "projects/bench/locations/local/registries/fleet";
 pub(crate) const TOPIC: &str = "projects/bench/topics/events";
@@ -36,10 +37,6 @@ pub(crate) struct Weirgate {
 /// On the disk that holds the build: a temporary folder may be in memory, where a sync costs nothing.
 pub(crate) fn new_folder() -> Result<TempDir> {
     Ok(tempfile::tempdir_in(beside_us("")?)?)
-}
-
-pub(crate) fn free_port() -> Result<u16> {
-    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
 }
 
 fn beside_us(name: &str) -> Result<PathBuf> {
@@ -99,7 +96,18 @@ impl Weirgate {
     }
 
     pub(crate) async fn start_with(devices: usize, key: DeviceKey, cores: &'static str) -> Result<Self> {
-        let (folder, port, admin_port) = (new_folder()?, free_port()?, free_port()?);
+        let mut gateway = Self::start_configured(devices, key, cores, "").await?;
+        // So that what the import left in memory is not counted.
+        gateway.restart().await.map(|_| gateway)
+    }
+
+    pub(crate) async fn start_configured(
+        devices: usize,
+        key: DeviceKey,
+        cores: &'static str,
+        section: &str,
+    ) -> Result<Self> {
+        let (folder, port, admin_port) = (new_folder()?, free_port(), free_port());
         let mut config = format!(
             "mqtt_listen = '127.0.0.1:0'\nhttp_listen = '127.0.0.1:{port}'\nadmin_listen = {admin_port}\n\
              log_level = 'error'\n[quotas]\n"
@@ -112,7 +120,7 @@ impl Weirgate {
         for quota in Quota::ALL.into_iter().filter(is_raised) {
             writeln!(config, "{quota} = 1000000000000")?;
         }
-        std::fs::write(folder.path().join("weirgate.toml"), config)?;
+        std::fs::write(folder.path().join("weirgate.toml"), config + section)?;
         let endpoint = format!("http://127.0.0.1:{admin_port}");
         let admin = Admin::new(&endpoint, TOKEN, None)?;
         let process = serve(&folder, cores, &admin).await?;
@@ -121,12 +129,8 @@ impl Weirgate {
             port,
             &std::fs::read_to_string(folder.path().join("data/certs/ca.pem"))?,
         )?;
-        let mut gateway =
-            Self { server: Server::new(process, connector, folder), admin, endpoint, key, cores };
-        gateway.import(devices).await?;
-        // So that what the import left in memory is not counted.
-        gateway.restart().await?;
-        Ok(gateway)
+        let gateway = Self { server: Server::new(process, connector, folder), admin, endpoint, key, cores };
+        gateway.import(devices).await.map(|()| gateway)
     }
 
     pub(crate) fn plan(&self, devices: usize) -> Plan {

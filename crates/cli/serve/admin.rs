@@ -22,7 +22,7 @@ use super::tls::{self, Acceptor};
 use crate::config::Config;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(20);
-/// Also how long an HTTP/1 connection may sit idle.
+/// Also how long an HTTP/1 connection may sit idle, and any may go without signing in.
 const HEADER_DEADLINE: Duration = Duration::from_secs(120);
 const MAX_HEADER_BYTES: usize = 128 * 1024;
 const LAST_REQUESTS: Duration = Duration::from_secs(2);
@@ -75,13 +75,17 @@ impl AdminDoor {
             .max_buf_size(MAX_HEADER_BYTES);
         builder.http2().timer(TokioTimer::new()).keep_alive_interval(Duration::from_secs(60));
         let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+        let stays_a_stranger = async {
+            tokio::time::sleep(HEADER_DEADLINE).await;
+            !visitor.has_signed_in()
+        };
         tokio::select! {
-            _ = connection.as_mut() => {}
-            () = visitor.dismissed() => {
-                connection.as_mut().graceful_shutdown();
-                let _ = tokio::time::timeout(LAST_REQUESTS, connection).await;
-            }
+            _ = connection.as_mut() => return,
+            () = visitor.dismissed() => {}
+            true = stays_a_stranger => {}
         }
+        connection.as_mut().graceful_shutdown();
+        let _ = tokio::time::timeout(LAST_REQUESTS, connection).await;
     }
 
     async fn answer(&self, request: Request<Incoming>, visitor: &Visitor, is_tls: bool) -> Response<Body> {

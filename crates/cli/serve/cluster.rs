@@ -60,19 +60,33 @@ pub(super) async fn become_ready(gateway: &Gateway) -> Result<()> {
 
 /// A token that is reset on one node replaces the old one on all.
 pub(super) async fn share_owner_token(store: Store, folder: DataFolder) {
-    let mut known = folder.owner_token().ok().flatten();
     while token_from_environment().is_none() {
         tokio::time::sleep(WATCH_FILES_EVERY).await;
-        let Ok(Some(own)) = folder.owner_token() else { continue };
-        if Some(&own) != known.as_ref() {
-            known = store.update_document(OWNER_TOKEN, &own).await.map_or(known, |()| Some(own));
-        } else if let Ok(Some(shared)) = store.document(OWNER_TOKEN).await
-            && shared != own
-            && folder.write_owner_token(&shared).is_ok()
-        {
-            known = Some(shared);
-        }
+        // The gateway reports an outage.
+        let _ = tokio::time::timeout(START_PATIENCE, agree_on_owner_token(&store, &folder)).await;
     }
+}
+
+/// The folder remembers the token that was last agreed on, which tells a reset here from one elsewhere.
+async fn agree_on_owner_token(store: &Store, folder: &DataFolder) -> Result<()> {
+    let (agreed_file, shared) = (folder.0.join("admin.token.agreed"), store.document(OWNER_TOKEN).await?);
+    let (own, agreed) = (folder.owner_token()?, read_if_present(&agreed_file)?);
+    let token = match (shared, own.clone()) {
+        (None, own) => {
+            store.add_document(OWNER_TOKEN, &own.map_or_else(weirgate_gateway::new_secret, Ok)?).await?
+        }
+        (Some(_), Some(own)) if agreed.as_ref().is_some_and(|agreed| *agreed != own) => {
+            store.update_document(OWNER_TOKEN, None, &own).await.map(|()| own)?
+        }
+        (Some(shared), _) => shared,
+    };
+    if own.as_ref() != Some(&token) {
+        folder.write_owner_token(&token)?;
+    }
+    if agreed.as_ref() != Some(&token) {
+        replace_file(&agreed_file, token.as_bytes(), 0o600)?;
+    }
+    Ok(())
 }
 
 async fn persist<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
@@ -175,8 +189,7 @@ async fn adopt_secrets(store: &Store, folder: &DataFolder, config: &Config) -> R
         )?;
     }
     if token_from_environment().is_none() {
-        let own = folder.owner_token()?.map_or_else(weirgate_gateway::new_secret, Ok)?;
-        folder.write_owner_token(&store.add_document(OWNER_TOKEN, &own).await?)?;
+        agree_on_owner_token(store, folder).await?;
     }
     Ok(())
 }

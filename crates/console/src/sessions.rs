@@ -91,7 +91,7 @@ impl Session {
     pub(crate) async fn ended(self: Arc<Self>, clock: Clock) {
         tokio::select! {
             () = self.closed.cancelled() => {}
-            () = self.caller.revoked() => {}
+            _ = self.caller.revoked() => {}
             () = clock.sleep_until(self.expires) => {}
         }
     }

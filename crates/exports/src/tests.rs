@@ -170,8 +170,8 @@ fn what_is_no_fleet_gets_one_fault_that_says_why() {
 fn a_file_that_is_cut_or_damaged_anywhere_still_gets_an_answer() {
     let device = described("pump", 21);
     let emqx = json!([{ "deviceid": "pump", "keys": [{ "key": "K" }] }, { "deviceid": "21", "keys": [7] }]);
-    for file in [CSV.into(), format!("{device:#}\n[{device}]"), yaml("pump", 21).repeat(2), emqx.to_string()]
-    {
+    let files = [CSV.into(), format!("{device:#}\n[{device}]"), yaml("pump", 21).repeat(2), emqx.to_string()];
+    for file in &files {
         for index in 0..file.len() {
             let (before, after) = file.as_bytes().split_at(index);
             assert_ne!(items(before), []);
@@ -179,5 +179,10 @@ fn a_file_that_is_cut_or_damaged_anywhere_still_gets_an_answer() {
                 assert_ne!(items([before, &[*byte], &after[1..]].concat()), []);
             }
         }
+    }
+    for seed in weirgate_testbed::seeds() {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let file = weirgate_testbed::mutate(random.choice(&files).unwrap().clone().into(), &mut random);
+        assert_ne!(items(file), [], "seed {seed}");
     }
 }

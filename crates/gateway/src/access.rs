@@ -2,15 +2,17 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use parking_lot::RwLock;
-use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+use tokio_util::sync::CancellationToken;
 use weirgate_registry::{Role, Token};
 
 use crate::routes::LiveRegistry;
 use crate::{Gateway, Refusal, sha256};
 
 pub(crate) const OWNER: &str = "owner";
+const IN_DOUBT: Refusal = Refusal::Unavailable("this node cannot check tokens without PostgreSQL");
 
 pub const ROLES: [(Role, &str); 8] = [
     (Role::Viewer, "roles/cloudiot.viewer"),
@@ -97,14 +99,19 @@ struct Identity {
     /// `None` for the owner.
     token: Option<Token>,
     revoked: CancellationToken,
+    /// It was ended only because nobody knows whether it has been revoked.
+    is_in_doubt: AtomicBool,
 }
 
 /// Every token, by the hash of its secret.
-pub(crate) struct Operators(RwLock<HashMap<[u8; 32], Caller>>);
+pub(crate) struct Operators {
+    callers: RwLock<HashMap<[u8; 32], Caller>>,
+    is_suspended: AtomicBool,
+}
 
 impl Caller {
     fn new(token: Option<Token>) -> Self {
-        Self(Arc::new(Identity { token, revoked: CancellationToken::new() }))
+        Self(Arc::new(Identity { token, revoked: CancellationToken::new(), is_in_doubt: false.into() }))
     }
 
     pub fn name(&self) -> &str {
@@ -120,9 +127,13 @@ impl Caller {
         self.token().is_none()
     }
 
-    /// Ready once the token is revoked, which must end whatever it has open.
-    pub fn revoked(&self) -> WaitForCancellationFutureOwned {
-        self.0.revoked.clone().cancelled_owned()
+    /// Ready, with what to say, once the token is revoked. That must end whatever it has open.
+    pub fn revoked(&self) -> impl Future<Output = Refusal> + use<> {
+        let identity = self.0.clone();
+        async move {
+            identity.revoked.cancelled().await;
+            if identity.is_in_doubt.load(SeqCst) { IN_DOUBT } else { Refusal::BadOperatorToken }
+        }
     }
 
     pub fn is_revoked(&self) -> bool {
@@ -181,24 +192,35 @@ impl Caller {
 
 impl Operators {
     pub(crate) fn new(tokens: Vec<Token>) -> Self {
-        Self(RwLock::new(tokens.into_iter().map(|token| (token.sha256, Caller::new(Some(token)))).collect()))
+        let callers = tokens.into_iter().map(|token| (token.sha256, Caller::new(Some(token)))).collect();
+        Self { callers: RwLock::new(callers), is_suspended: false.into() }
+    }
+
+    /// Turns away all but the owner until [`replace`](Self::replace), with an answer that clients retry.
+    pub(crate) fn suspend(&self) {
+        self.is_suspended.store(true, SeqCst);
+        self.revoke(|_, caller| {
+            caller.0.is_in_doubt.store(!caller.is_owner(), SeqCst);
+            !caller.is_owner()
+        });
     }
 
     pub(crate) fn add(&self, token: Token) {
-        self.0.write().insert(token.sha256, Caller::new(Some(token)));
+        self.callers.write().insert(token.sha256, Caller::new(Some(token)));
     }
 
     /// Keeps the owner's, and whatever the tokens that stay have open.
     pub(crate) fn replace(&self, tokens: Vec<Token>) {
         let kept: HashMap<_, _> = tokens.into_iter().map(|token| (token.sha256, token)).collect();
         self.revoke(|hash, caller| !caller.is_owner() && !kept.contains_key(hash));
-        let all = &mut *self.0.write();
+        let all = &mut *self.callers.write();
         kept.into_iter()
             .for_each(|(hash, token)| _ = all.entry(hash).or_insert_with(|| Caller::new(Some(token))));
+        self.is_suspended.store(false, SeqCst);
     }
 
     pub(crate) fn revoke(&self, is_revoked: impl Fn(&[u8; 32], &Caller) -> bool) {
-        self.0
+        self.callers
             .write()
             .extract_if(|hash, caller| is_revoked(hash, caller))
             .for_each(|(_, caller)| caller.0.revoked.cancel());
@@ -206,7 +228,7 @@ impl Operators {
 
     /// In order of name.
     pub(crate) fn tokens_of(&self, project: &str) -> Vec<Token> {
-        let all = self.0.read();
+        let all = self.callers.read();
         let mut tokens: Vec<_> =
             all.values().filter_map(Caller::token).filter(|it| it.project == project).cloned().collect();
         tokens.sort_unstable_by(|a, b| a.name.cmp(&b.name));
@@ -217,7 +239,12 @@ impl Operators {
 impl Gateway {
     pub fn operator(&self, secret: &str) -> Result<Caller, Refusal> {
         // Looking up the hash leaks nothing useful through timing.
-        self.operators.0.read().get(&sha256(secret.as_bytes())).cloned().ok_or(Refusal::BadOperatorToken)
+        let caller = self.operators.callers.read().get(&sha256(secret.as_bytes())).cloned();
+        caller.ok_or(if self.operators.is_suspended.load(SeqCst) {
+            IN_DOUBT
+        } else {
+            Refusal::BadOperatorToken
+        })
     }
 
     /// Whether the caller's role, or the policy of the registry with this name, allows this.
@@ -230,6 +257,6 @@ impl Gateway {
     pub fn set_owner_token(&self, secret: &str) {
         let hash = sha256(secret.as_bytes());
         self.operators.revoke(|other, caller| caller.is_owner() && *other != hash);
-        self.operators.0.write().entry(hash).or_insert_with(|| Caller::new(None));
+        self.operators.callers.write().entry(hash).or_insert_with(|| Caller::new(None));
     }
 }

@@ -66,7 +66,7 @@ impl Application {
             (self.caller.revoked(), (*self.seat.occupant.replaced).clone().cancelled_owned());
         async {
             tokio::select! {
-                () = revoked => Refusal::BadOperatorToken,
+                refusal = revoked => refusal,
                 () = replaced => Refusal::Replaced,
             }
         }

@@ -126,6 +126,14 @@ impl LiveDevice {
         state.links.iter().for_each(|link| link.mailbox.post(Mail::Recheck));
     }
 
+    pub(crate) fn close_sessions(&self, why: &'static str) {
+        self.state
+            .lock()
+            .links
+            .iter()
+            .for_each(|link| link.mailbox.post(Mail::Close(Refusal::Unavailable(why))));
+    }
+
     /// The device's level overrides its registry's. Connects and disconnects are kept by default.
     pub(crate) fn log_level(&self, state: &DeviceState) -> LogLevel {
         state

@@ -36,6 +36,7 @@ pub struct Visitor {
     lobby: Arc<Lobby>,
     number: u64,
     dismissed: CancellationToken,
+    has_signed_in: AtomicBool,
 }
 
 /// One IPv6 customer has a whole /64.
@@ -66,7 +67,13 @@ impl Lobby {
                     if self.is_closed.load(SeqCst) {
                         dismissed.cancel();
                     }
-                    return Visitor { address, lobby: self.clone(), number, dismissed };
+                    return Visitor {
+                        address,
+                        lobby: self.clone(),
+                        number,
+                        dismissed,
+                        has_signed_in: false.into(),
+                    };
                 }
             }
             tokio::time::sleep(STEP).await;
@@ -130,7 +137,14 @@ impl State {
 impl Visitor {
     /// From now on only a shutdown dismisses it.
     pub fn signed_in(&self) {
-        self.lobby.state.lock().stop_waiting(network(self.address), self.number);
+        if !self.has_signed_in() {
+            self.has_signed_in.store(true, SeqCst);
+            self.lobby.state.lock().stop_waiting(network(self.address), self.number);
+        }
+    }
+
+    pub fn has_signed_in(&self) -> bool {
+        self.has_signed_in.load(SeqCst)
     }
 
     /// Until it is, no connection that has signed in is dismissed. This is the cheaper to ask.

@@ -11,6 +11,7 @@ use weirgate_registry::NodeId;
 use weirgate_topics::Attribute;
 
 use crate::activity::{EventType, Note, Outcome};
+use crate::admin::Listening;
 use crate::cluster::Payer;
 use crate::device::{DeviceState, LiveDevice};
 use crate::identity::Actor;
@@ -125,22 +126,31 @@ impl Gateway {
     ) -> Result<(), Refusal> {
         let Some(cluster) = &self.cluster else { return Ok(()) };
         let (project, mut has_asked) = (&device.registry.project, false);
-        let attempt = || {
+        let mut attempt = || {
             let (state, now) = (&mut *device.state.lock(), self.clock.now().instant);
             let (shared, limits) = (&mut *project.state.lock(), &project.policy.load().limits);
             let (device_ledger, tenant) = (&mut state.ledger, &mut shared.ledger.own);
-            let (mut wants, mut is_settled) = limits.wants_of_session(device_ledger, tenant, is_direct, now);
+            let (mut wants, is_settled) = limits.wants_of_session(device_ledger, tenant, is_direct, now);
             // What only spares a later wait is asked for once.
             let is_again = std::mem::replace(&mut has_asked, true);
             wants.retain(|want| !is_again || want.urgency == Urgency::Now);
             cluster.want(Payer::device(device), wants);
-            if is_direct && state.links.is_empty() {
-                is_settled &=
-                    self.has_place(device, &mut shared.locations[device.registry.place], now).is_some();
-            }
-            is_settled.then_some(())
+            let has_place = match is_direct && state.links.is_empty() {
+                true => self.has_place(device, &mut shared.locations[device.registry.place], now),
+                false => Some(true),
+            };
+            has_place.filter(|_| is_settled)
         };
-        self.when_leased(attempt).await
+        if self.when_leased(&mut attempt).await? {
+            return Ok(());
+        }
+        // In a full project, a device may still have the place of its own session at another node.
+        if self.listening_elsewhere(device.num_id).await.is_some_and(|(_, it)| it != Listening::Offline) {
+            let number = self.next_session_number(&device.state.lock(), self.clock.now());
+            cluster.announce_session(device.num_id, number);
+            let _ = self.when_leased(|| attempt().filter(|&has_place| has_place)).await;
+        }
+        Ok(())
     }
 
     /// Ends the device's sessions that one at another node has replaced.

@@ -9,6 +9,7 @@ use crate::activity::{EventType, Note, Outcome};
 use crate::cluster::Payer;
 use crate::identity::Actor;
 use crate::ingest::{Setback, lease_wait};
+use crate::pulse::STALL;
 use crate::{Agent, Gateway, Now, Refusal, RelayFault, Upload};
 
 /// A request that storage cannot take for this long is answered, and the device tries again.
@@ -97,6 +98,16 @@ impl Request<'_> {
                         )
                         .await;
                         now = gateway.clock.now();
+                        if now.instant.since(arrived.instant) > STALL / 2 {
+                            self.actor
+                                .device
+                                .state
+                                .lock()
+                                .http
+                                .get_or_insert_default()
+                                .backlog
+                                .stalled(arrived.instant);
+                        }
                         continue;
                     }
                 };

@@ -97,9 +97,11 @@ impl Gateway {
         stop: &CancellationToken,
         job: impl Fn() -> Job,
     ) {
+        // A connection to a database that has lost power may never say so.
+        let patience = if self.cluster.is_some() { Duration::from_secs(60) } else { Duration::MAX };
         loop {
             // A failure was logged where it happened, and the next round tries again.
-            let _ = job().await;
+            let _ = tokio::time::timeout(patience, job()).await;
             if stop
                 .run_until_cancelled(self.clock.sleep_until(self.clock.now().instant + every))
                 .await

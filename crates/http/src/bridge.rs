@@ -61,9 +61,7 @@ impl Connection {
         let origin = Origin { bridge: Bridge::Http, address: self.visitor.address };
         let agent =
             self.gateway.sign_in(&name, bearer(&head.headers), origin, self.gateway.clock.now()).await?;
-        if !self.has_signed_in.swap(true, Relaxed) {
-            self.visitor.signed_in();
-        }
+        self.visitor.signed_in();
 
         self.steps.fetch_add(1, Relaxed);
         let mut request = self.gateway.request(agent);

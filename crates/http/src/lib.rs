@@ -7,7 +7,7 @@ mod websocket;
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use hyper::server::conn::http1;
@@ -32,7 +32,7 @@ const LAST_REQUEST: Duration = Duration::from_secs(10);
 struct Connection {
     gateway: Arc<Gateway>,
     visitor: Arc<Visitor>,
-    has_signed_in: AtomicBool,
+
     /// Counts each signed-in request's start and end, so it is odd while one is under way.
     steps: AtomicU64,
     upgrade: Mutex<Option<OnUpgrade>>,
@@ -43,8 +43,7 @@ pub async fn serve<S>(gateway: Arc<Gateway>, stream: S, visitor: Arc<Visitor>) -
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
-    let shared =
-        Connection { gateway, visitor, has_signed_in: false.into(), steps: 0.into(), upgrade: None.into() };
+    let shared = Connection { gateway, visitor, steps: 0.into(), upgrade: None.into() };
     let service = service_fn(|request| async { Ok::<_, Infallible>(shared.answer(request).await) });
     let mut builder = http1::Builder::new();
     // Google's own ESP8266 sample puts two spaces after POST.
@@ -66,7 +65,7 @@ where
         _ = connection.as_mut() => {}
         () = idle => return None,
         () = shared.visitor.dismissed() => {
-            if shared.has_signed_in.load(Relaxed) {
+            if shared.visitor.has_signed_in() {
                 connection.as_mut().graceful_shutdown();
                 let _ = Box::pin(tokio::time::timeout(LAST_REQUEST, connection)).await;
             }
@@ -74,5 +73,5 @@ where
         }
     }
     let upgrade = shared.upgrade.lock().take()?;
-    Some(Box::pin(WebSocket::over(upgrade.await.ok()?)).await)
+    Some(Box::pin(WebSocket::over(upgrade.await.ok()?, shared.visitor.clone())).await)
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -12,21 +13,43 @@ use hyper::header::{
 use hyper::upgrade::Upgraded;
 use hyper::{HeaderMap, StatusCode};
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, Join, ReadBuf, ReadHalf, Take, WriteHalf};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
-use weirgate_gateway::Refusal;
+use weirgate_gateway::{Refusal, Visitor};
 use weirgate_rest::Reply;
 
 /// Room for the largest MQTT packet in one message, with a few small ones.
 const MAX_MESSAGE_BYTES: usize = 512 * 1024;
+const STRANGER_BYTES: u64 = 32 * 1024;
 const MAX_WRITE_BYTES: usize = 16 * 1024;
 
 pub struct WebSocket {
-    inner: WebSocketStream<TokioIo<Upgraded>>,
+    inner: WebSocketStream<Join<Rationed, WriteHalf<TokioIo<Upgraded>>>>,
     unread: Bytes,
+}
+
+/// A whole message is buffered before MQTT sees any of it, so a stranger may send only this much.
+struct Rationed {
+    reader: Take<ReadHalf<TokioIo<Upgraded>>>,
+    visitor: Arc<Visitor>,
+}
+
+impl AsyncRead for Rationed {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.visitor.has_signed_in() {
+            Pin::new(self.reader.get_mut()).poll_read(context, buffer)
+        } else {
+            // MQTT reads nothing more from a CONNECT until its answer, so this ends no good client.
+            Pin::new(&mut self.reader).poll_read(context, buffer)
+        }
+    }
 }
 
 /// The reply that switches a connection to MQTT over WebSocket.
@@ -57,7 +80,9 @@ pub(crate) fn accept(headers: &HeaderMap) -> Result<Reply, Refusal> {
 }
 
 impl WebSocket {
-    pub(crate) async fn over(upgraded: Upgraded) -> Self {
+    pub(crate) async fn over(upgraded: Upgraded, visitor: Arc<Visitor>) -> Self {
+        let (reader, writer) = tokio::io::split(TokioIo::new(upgraded));
+        let stream = tokio::io::join(Rationed { reader: reader.take(STRANGER_BYTES), visitor }, writer);
         let config = WebSocketConfig::default()
             .read_buffer_size(2048)
             .write_buffer_size(0)
@@ -65,7 +90,7 @@ impl WebSocket {
             .max_frame_size(Some(MAX_MESSAGE_BYTES))
             .max_message_size(Some(MAX_MESSAGE_BYTES));
         Self {
-            inner: WebSocketStream::from_raw_socket(TokioIo::new(upgraded), Role::Server, Some(config)).await,
+            inner: WebSocketStream::from_raw_socket(stream, Role::Server, Some(config)).await,
             unread: Bytes::new(),
         }
     }

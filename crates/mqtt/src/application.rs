@@ -181,7 +181,9 @@ fn describe(message: &Message) -> (&str, &'static str, &str) {
     let (mut device, mut kind, mut subfolder) = ("", "state", "");
     for (attribute, value) in message.attributes() {
         match attribute {
-            Attribute::DeviceId => device = value,
+            // An id may hold a +, which no topic may [MQTT-3.3.2-2]. The `numId` comes after it.
+            Attribute::DeviceId if !value.contains('+') => device = value,
+            Attribute::DeviceNumId if device.is_empty() => device = value,
             Attribute::SubFolder => (kind, subfolder) = ("events", value),
             Attribute::Presence => kind = "presence",
             _ => {}

@@ -111,7 +111,7 @@ impl Connection {
             self.input.bytes.extend_from_slice(bytes);
             self.take_buffered(context, now);
         }
-        self.input.reserve(&self.gateway.budget, self.largest, now.instant);
+        self.reserve_input(now);
     }
 
     /// A read found nothing more.
@@ -204,7 +204,7 @@ impl Connection {
                 break;
             }
         }
-        self.input.reserve(&self.gateway.budget, self.largest, now.instant);
+        self.reserve_input(now);
         self.note_pause(now);
 
         let is_busy = match &mut self.phase {
@@ -226,6 +226,13 @@ impl Connection {
             self.last_heard = now.instant;
         }
         Ok(())
+    }
+
+    /// Strangers have bounds of their own, and take nothing from the budget of those who signed in.
+    fn reserve_input(&mut self, now: Now) {
+        if self.has_signed_in() {
+            self.input.reserve(&self.gateway.budget, self.largest, now.instant);
+        }
     }
 
     /// Time during which we do not read counts against no keep-alive.

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use foldhash::HashMap;
+use hashbrown::HashMap;
 
 use crate::meter::Meter;
 use crate::{Allowance, Instant, Limit, LimitId, Stake, Window};
@@ -40,19 +40,25 @@ impl Ledger {
         self.meters.iter_mut().filter_map(move |(id, meter)| Some((*id, meter.stake(now)?)))
     }
 
+    #[inline]
     pub(crate) fn meter(&mut self, limit: &Limit) -> &mut Meter {
         self.meter_of(limit.id, limit.window)
     }
 
+    #[inline]
     fn meter_of(&mut self, id: LimitId, window: Window) -> &mut Meter {
-        let index = self.meters.iter().position(|(known, _)| *known == id).unwrap_or_else(|| {
-            self.meters.reserve_exact(1);
-            self.meters.push((id, Meter::new(window)));
-            self.meters.len() - 1
-        });
+        let index = self.meters.iter().position(|(known, _)| *known == id);
+        let index = index.unwrap_or_else(|| self.add(id, window));
         let meter = &mut self.meters[index].1;
         meter.set_window(window);
         meter
+    }
+
+    #[cold]
+    fn add(&mut self, id: LimitId, window: Window) -> usize {
+        self.meters.reserve_exact(1);
+        self.meters.push((id, Meter::new(window)));
+        self.meters.len() - 1
     }
 }
 
@@ -60,10 +66,10 @@ impl Ledger {
 #[derive(Debug, Default)]
 pub struct TenantLedger {
     pub own: Ledger,
-    agents: HashMap<Box<str>, AgentLedger>,
-    users: HashMap<Box<str>, Ledger>,
+    agents: HashMap<String, AgentLedger>,
+    users: HashMap<String, Ledger>,
     /// Keyed by agent, a line break, and user.
-    users_of_agents: HashMap<Box<str>, Ledger>,
+    users_of_agents: HashMap<String, Ledger>,
     /// Reused, so that looking up a user of an agent allocates nothing.
     key: String,
 }
@@ -217,12 +223,9 @@ impl TenantLedger {
 }
 
 fn find_or_add<'a, T: Default>(
-    map: &'a mut HashMap<Box<str>, T>,
+    map: &'a mut HashMap<String, T>,
     name: &str,
     past_cap: bool,
 ) -> Option<&'a mut T> {
-    if !map.contains_key(name) && (past_cap || map.len() < MAX_NAMES) {
-        map.insert(name.into(), T::default());
-    }
-    map.get_mut(name)
+    if past_cap || map.len() < MAX_NAMES { Some(map.entry_ref(name).or_default()) } else { map.get_mut(name) }
 }

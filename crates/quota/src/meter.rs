@@ -14,7 +14,13 @@ const JITTER: Duration = Duration::from_millis(50);
 /// `window - slack` and at most `window - JITTER`, in at most 53 slots.
 #[derive(Debug)]
 pub(crate) struct Meter {
-    slots: VecDeque<Slot>,
+    /// Most requests touch only the next three, and so nothing on the heap.
+    newest: Slot,
+    /// From when a request no longer shares the newest slot.
+    newest_closes: Instant,
+    /// No slot is forgotten before this.
+    next_expiry: Instant,
+    older: VecDeque<Slot>,
     used: u64,
     window: Window,
     last_charged: Instant,
@@ -25,7 +31,7 @@ pub(crate) struct Meter {
     pub(crate) share: Option<Box<Share>>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Slot {
     began: Instant,
     amount: u64,
@@ -34,7 +40,10 @@ struct Slot {
 impl Meter {
     pub(crate) fn new(window: Window) -> Self {
         Self {
-            slots: VecDeque::new(),
+            newest: Slot::default(),
+            newest_closes: Instant::default(),
+            next_expiry: Instant::NEVER,
+            older: VecDeque::new(),
             used: 0,
             window,
             last_charged: Instant::default(),
@@ -44,8 +53,12 @@ impl Meter {
         }
     }
 
+    #[inline]
     pub(crate) fn set_window(&mut self, window: Window) {
-        self.window = window;
+        if self.window != window {
+            (self.window, self.newest_closes, self.next_expiry) =
+                (window, Instant::default(), Instant::default());
+        }
     }
 
     pub(crate) fn window(&self) -> Window {
@@ -56,22 +69,34 @@ impl Meter {
         self.last_charged
     }
 
+    #[inline]
     pub(crate) fn used(&mut self, now: Instant) -> u64 {
-        while let Some(&slot) = self.slots.front().filter(|slot| self.expiry(slot) <= now) {
-            self.used = self.used.saturating_sub(slot.amount);
-            self.slots.pop_front();
+        if now >= self.next_expiry {
+            self.forget_expired(now);
         }
         self.used
     }
 
+    fn forget_expired(&mut self, now: Instant) {
+        loop {
+            let oldest = self.slots().next().map_or(Instant::NEVER, |slot| self.expiry(slot));
+            if now < oldest || oldest == Instant::NEVER {
+                return self.next_expiry = oldest;
+            }
+            let slot = self.older.pop_front().unwrap_or_else(|| std::mem::take(&mut self.newest));
+            self.used = self.used.saturating_sub(slot.amount);
+        }
+    }
+
     /// `Err` holds the wait until `cost` fits, or `None` if it never will.
+    #[inline]
     pub(crate) fn fits(&mut self, amount: u64, cost: u64, now: Instant) -> Result<(), Option<Duration>> {
         let room = amount.checked_sub(cost).ok_or(None)?;
         let mut used = self.used(now);
         if used <= room {
             return Ok(());
         }
-        let freeing = self.slots.iter().find(|slot| {
+        let freeing = self.slots().find(|slot| {
             used = used.saturating_sub(slot.amount);
             used <= room
         });
@@ -86,6 +111,7 @@ impl Meter {
         u128::from(admitted.saturating_add(cost)) <= u128::from(limit.amount).saturating_mul(span) / window
     }
 
+    #[inline]
     pub(crate) fn charge(&mut self, cost: u64, excuse: Option<&Excuse>, now: Instant) {
         if let Some(excuse) = excuse {
             if self.excused_since != excuse.since {
@@ -98,22 +124,32 @@ impl Meter {
         }
         self.last_charged = now;
         self.used = self.used.saturating_add(cost);
-        match self.slots.back_mut() {
-            Some(slot) if now < slot.began + (self.window.slack() - JITTER) => {
-                slot.amount = slot.amount.saturating_add(cost);
-            }
-            _ => self.slots.push_back(Slot { began: now, amount: cost }),
+        if now >= self.newest_closes || self.newest.amount == 0 {
+            self.begin_slot(now);
         }
+        self.newest.amount = self.newest.amount.saturating_add(cost);
+    }
+
+    fn begin_slot(&mut self, now: Instant) {
+        let closed = std::mem::replace(&mut self.newest, Slot { began: now, amount: 0 });
+        self.older.extend(Some(closed).filter(|slot| slot.amount > 0));
+        self.newest_closes = now + (self.window.slack() - JITTER);
+        self.next_expiry = self.next_expiry.min(self.expiry(&self.newest));
+    }
+
+    /// Oldest first.
+    fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.older.iter().chain(Some(&self.newest).filter(|slot| slot.amount > 0))
     }
 
     /// When each remembered amount was admitted, oldest first.
     pub(crate) fn history(&self) -> impl Iterator<Item = (Instant, u64)> {
-        self.slots.iter().map(|slot| (slot.began, slot.amount))
+        self.slots().map(|slot| (slot.began, slot.amount))
     }
 
     pub(crate) fn stake(&mut self, now: Instant) -> Option<Stake<'_>> {
         let used = self.used(now);
-        let expiries = self.slots.iter().map(|slot| (self.expiry(slot), slot.amount)).collect();
+        let expiries = self.slots().map(|slot| (self.expiry(slot), slot.amount)).collect();
         Some(Stake { share: self.share.as_mut()?, used, expiries })
     }
 

@@ -261,6 +261,12 @@ impl Stake<'_> {
         self.share.low_water = kept / 2;
     }
 
+    /// Lets go of what has slid out of the window, but for the spare that a node may hold.
+    pub fn trim(&mut self) {
+        let spare = self.share.allowance.map_or(0, Allowance::largest_spare);
+        self.share.amount = self.share.amount.min(self.used.saturating_add(spare));
+    }
+
     /// What to tell the other nodes. `None` if this one holds nothing.
     pub fn holding(&self, grant: Option<&Grant>, now: Moment) -> Option<Holding> {
         let share = grant.map_or(&*self.share, |grant| &grant.share);

@@ -71,10 +71,13 @@ impl Store {
         let url = sqlite_url(path, "rwc");
         let pool = |size, cache_kilobytes: u32| {
             let options = AnyPoolOptions::new().max_connections(size).test_before_acquire(false);
+            // There is no connection to lose, only a disk to wait for.
+            let options = options.acquire_timeout(Duration::from_secs(86_400));
             options.idle_timeout(None).max_lifetime(None).after_connect(move |connection, _| {
+                // The container has no folder for temporary files.
                 let pragmas = sqlx::AssertSqlSafe(format!(
                     "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; \
-                     PRAGMA journal_size_limit = 16777216; PRAGMA cache_size = -{cache_kilobytes}"
+                     PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = 16777216; PRAGMA cache_size = -{cache_kilobytes}"
                 ));
                 Box::pin(async move { sqlx::Executor::execute(connection, pragmas).await.map(drop) })
             })

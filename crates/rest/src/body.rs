@@ -14,6 +14,8 @@ use weirgate_gateway::topics::{Budget, Reservation};
 
 /// A larger body takes its size from the process's budget.
 const SMALL_BODY: usize = 4 * 1024;
+/// After decompressing this much, other connections get their turn.
+const LONG_WORK: usize = 64 * 1024;
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const LONGEST_BODY: Duration = Duration::from_secs(300);
 
@@ -42,45 +44,62 @@ pub async fn read_body(
     if stated.is_some_and(|size: usize| size > limit) {
         return Ok(None);
     }
-    let reserve =
-        |size| budget.try_reserve(size).ok_or(Refusal::Unavailable("the gateway's queues are full"));
-    let size = stated.unwrap_or(limit);
-    let mut memory = (size > SMALL_BODY).then(|| reserve(size)).transpose()?;
-    let Some(mut bytes) = collect(body, stated, limit).await? else { return Ok(None) };
+    let Some(Body { mut bytes, _memory: mut memory }) = collect(body, stated, limit, budget).await? else {
+        return Ok(None);
+    };
     if is_gzip {
         let mut opened = Vec::new();
         let mut decoder = flate2::bufread::MultiGzDecoder::new(&bytes[..]).take(limit as u64 + 1);
         decoder
             .read_to_end(&mut opened)
             .map_err(|error| Refusal::invalid("The body", format_args!("is not valid gzip: {error}")))?;
-        if opened.len() > limit {
-            return Ok(None);
+        let is_long = opened.len() > LONG_WORK;
+        let opened = Some(opened).filter(|opened| opened.len() <= limit);
+        memory = reserve(budget, opened.as_ref().map_or(0, Vec::len))?;
+        if is_long {
+            tokio::task::yield_now().await;
         }
-        memory = (opened.len() > SMALL_BODY).then(|| reserve(opened.len())).transpose()?;
+        let Some(opened) = opened else { return Ok(None) };
         bytes = opened.into();
     }
     Ok(Some(Body { bytes, _memory: memory }))
 }
 
-async fn collect(body: &mut Incoming, stated: Option<usize>, limit: usize) -> Result<Option<Bytes>, Refusal> {
-    let (mut bytes, mut give_up) = (Vec::new(), None);
+fn reserve(budget: &Arc<Budget>, size: usize) -> Result<Option<Reservation>, Refusal> {
+    let full = Refusal::Unavailable("the gateway's queues are full");
+    (size > SMALL_BODY).then(|| budget.try_reserve(size).ok_or(full)).transpose()
+}
+
+/// A body that states no length takes memory as it grows.
+async fn collect(
+    body: &mut Incoming,
+    stated: Option<usize>,
+    limit: usize,
+    budget: &Arc<Budget>,
+) -> Result<Option<Body>, Refusal> {
+    let (mut bytes, mut give_up, mut room) = (Vec::new(), None, stated.unwrap_or(0));
+    let mut _memory = reserve(budget, room)?;
     loop {
         let now = tokio::time::Instant::now();
         let deadline = (now + LONGEST_PAUSE).min(*give_up.get_or_insert(now + LONGEST_BODY));
         let frame = tokio::time::timeout_at(deadline, body.frame())
             .await
             .map_err(|_| Refusal::TooSlow("its request body"))?;
-        let Some(frame) = frame else { return Ok(Some(bytes.into())) };
+        let Some(frame) = frame else { return Ok(Some(Body { bytes: bytes.into(), _memory })) };
         let frame = frame
             .map_err(|error| Refusal::invalid("The body", format_args!("could not be read: {error}")))?;
         let Ok(data) = frame.into_data() else { continue };
         if bytes.is_empty() && Some(data.len()) == stated {
-            return Ok(Some(data));
+            return Ok(Some(Body { bytes: data, _memory }));
         }
         if bytes.len() + data.len() > limit {
             return Ok(None);
         }
-        bytes.reserve(stated.unwrap_or_default().saturating_sub(bytes.len()));
+        if bytes.len() + data.len() > room {
+            room = (bytes.len() + data.len()).next_power_of_two().min(limit);
+            _memory = reserve(budget, room)?;
+        }
+        bytes.reserve_exact(room - bytes.len());
         bytes.extend_from_slice(&data);
     }
 }

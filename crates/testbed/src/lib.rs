@@ -1,7 +1,8 @@
-//! PostgreSQL and NATS on free loopback ports, for the tests and benchmarks of a cluster. They are
-//! Debian's `postgresql` and `nats-server`, and stop when they are dropped.
+//! What tests and benchmarks share: seeded damage to input, and a cluster's engines on free loopback
+//! ports. Those are Debian's `postgresql` and `nats-server`, and stop when they are dropped.
 
 mod cable;
+mod mutation;
 mod nats;
 mod postgres;
 
@@ -15,6 +16,7 @@ use anyhow::{Result, ensure};
 use tokio::process::Command;
 
 pub use crate::cable::Cable;
+pub use crate::mutation::{mutate, seeds};
 pub use crate::nats::Nats;
 pub use crate::postgres::Postgres;
 

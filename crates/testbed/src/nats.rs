@@ -6,7 +6,7 @@ use tokio::process::Child;
 
 use crate::{PASSWORD, PASSWORD_IN_URL, free_port, logged, wait_for};
 
-/// One NATS server, with JetStream.
+/// One NATS server, with JetStream. The variable `NATS_SERVER` names another program than Debian's.
 pub struct Nats {
     pub port: u16,
     process: Option<Child>,
@@ -64,8 +64,8 @@ impl Nats {
     }
 
     pub async fn start_again(&mut self) -> Result<()> {
-        self.process =
-            Some(logged("/usr/sbin/nats-server", self.folder.path())?.args(["-c", "nats.conf"]).spawn()?);
+        let program = std::env::var_os("NATS_SERVER").unwrap_or("/usr/sbin/nats-server".into());
+        self.process = Some(logged(program, self.folder.path())?.args(["-c", "nats.conf"]).spawn()?);
         self.starts += 1;
         wait_for(self.folder.path(), "Server is ready", self.starts).await
     }

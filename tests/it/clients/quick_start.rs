@@ -65,6 +65,9 @@ async fn the_container_runs_the_quick_start_and_keeps_its_data() {
         [ "$(inspect '{{.Config.User}}')" = 65532:65532 ]
         [ "$(docker-compose port weirgate 8080)" = 127.0.0.1:8080 ]
 
+        # Large writes to the registry need no folder for temporary files, which the image lacks.
+        (echo id; seq -f 'pump-%g' 20000 | shuf) | weirgate import - --registry fleet
+
         # The lines that it prints at the start work as they are.
         docker logs "$(docker-compose ps -q)" 2>/dev/null > banner
         eval "$(grep -m1 TOKEN= banner)"
@@ -75,6 +78,33 @@ async fn the_container_runs_the_quick_start_and_keeps_its_data() {
         start
         curl -sSf -H "authorization: Bearer $TOKEN" http://localhost:8080/v1/$DEVICE/connection
         curl -sSf --cacert ca.pem -H "authorization: Bearer $JWT" https://localhost:8443/v1/$DEVICE/config
+    "#;
+    assert_read_back(&shell(folder.path(), &script.replace("QUICK_START", &quick_start())).await);
+}
+
+#[tokio::test]
+#[ignore = "needs docker-compose, the images that .ci/builder-image and .ci/engine-images make, and the ports 8883, 8443 and 8080"]
+async fn the_containers_of_a_cluster_run_the_quick_start_and_outlast_a_node() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = r#"
+        export COMPOSE_FILE=$(dirname "$COMPOSE_FILE")/packaging/cluster/docker-compose.yml CLUSTER_PASSWORD=0123abc
+        export NATS_IMAGE=weirgate-nats NATS_CONFIG=nats.conf POSTGRES_IMAGE=weirgate-postgres HAPROXY_IMAGE=weirgate-haproxy
+        trap 'docker-compose logs --tail 10 >&2; docker-compose down --volumes --timeout 1' EXIT
+        weirgate() { docker-compose exec -T node2 weirgate "$@"; }
+        retry() { for _ in $(seq 60); do "$@" && return; sleep 1; done; return 1; }
+        docker-compose build node1 >&2
+        docker-compose up -d >&2
+        for node in node1 node2 node3; do retry docker-compose exec -T $node weirgate health; done
+        retry curl -sSf http://localhost:8080/readyz
+        QUICK_START
+
+        docker-compose kill node1 nats3
+        for _ in 1 2 3; do
+            retry timeout 15 mosquitto_pub -h localhost -p 8883 --cafile ca.pem -i $DEVICE -u unused -P $JWT \
+                -q 1 -t /devices/pump/events -m 'after'
+        done
+        has_it() { weirgate subscriptions pull reader --auto-ack --json | grep YWZ0ZXI=; }
+        retry has_it
     "#;
     assert_read_back(&shell(folder.path(), &script.replace("QUICK_START", &quick_start())).await);
 }

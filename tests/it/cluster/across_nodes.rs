@@ -60,8 +60,49 @@ async fn a_node_that_missed_the_news_catches_up() {
     a.admin.delete("projects/farm/tokens/reader").await.unwrap();
     client.publish_acknowledged("/devices/pump/events", b"unaware").await;
     cluster.cuts[1][0].send_replace(false);
-    assert!(client.disconnect().await.1.contains("key that signed its JWT was removed"));
+    client.disconnect().await;
+    cluster.until_whole().await;
     assert_refused(reader.get(&pump.name).await, "UNAUTHENTICATED", "revoked");
+    assert!(Client::sign_in(&b.mqtt, &pump.login(Version::V5)).await.is_err());
+    b.entry(&format!("device={}", pump.name), "no unexpired ES256 key").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL and nats-server"]
+async fn a_node_that_alone_has_lost_postgresql_sends_devices_and_consumers_elsewhere() {
+    let cluster = Cluster::start(1, "").await;
+    let [a, b, _] = &cluster.nodes[..] else { unreachable!() };
+    let (pump, subscription) = (a.device("pump").await, a.subscription("events").await);
+    let reader = b.admin.with_token(&a.token_for("reader", "subscriber").await);
+    let mut client = pump.at(b).mqtt5().await;
+
+    cluster.cuts[1][0].send_replace(true);
+    assert!(client.disconnect().await.1.contains("cannot reach PostgreSQL"));
+    assert!(unreadiness(b).await.unwrap().contains("cannot reach PostgreSQL"));
+    assert_refused(reader.get(&subscription).await, "UNAVAILABLE", "cannot check tokens");
+    let login = pump.login(Version::V5);
+    eventually(async || Client::sign_in(&a.mqtt, &login).await.ok()).await;
+
+    cluster.cuts[1][0].send_replace(false);
+    cluster.until_whole().await;
+    reader.get(&subscription).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL and nats-server"]
+async fn large_messages_that_are_given_back_come_again_once_and_in_order() {
+    let cluster = Cluster::start(1, &format!("{RELAXED}upstream_bytes_per_device = 100000000")).await;
+    let (node, mut sent) = (&cluster.nodes[0], Vec::new());
+    let mut client = node.device("pump").await.mqtt().await;
+    for (number, size) in [10, 256, 256, 1, 100, 256, 1, 200].into_iter().enumerate() {
+        sent.push(number.to_string().repeat(size * 1024));
+        client.publish_acknowledged("/devices/pump/events", sent[number].as_bytes()).await;
+    }
+    let subscription = node.subscription("events").await;
+    let ids: Value = node.admin.pull(&subscription).await.iter().map(|it| it["ackId"].clone()).collect();
+    let given_back = json!({ "ackIds": ids, "ackDeadlineSeconds": 0 });
+    node.admin.post(&format!("{subscription}:modifyAckDeadline"), given_back).await.unwrap();
+    assert!(payloads(&node.drain("events").await) == sent);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -50,16 +50,18 @@ async fn a_devices_limits_and_a_projects_connections_follow_it_from_node_to_node
     }
     assert_eq!(statuses, [200, 200, 200, 200, 200, 429, 429]);
 
-    let mut clients = Vec::new();
+    let (mut clients, mut logins) = (Vec::new(), Vec::new());
     for (number, node) in cluster.nodes.iter().cycle().take(6).enumerate() {
         let device = node.device(&format!("valve-{number}")).await;
-        clients.push(Client::sign_in(&node.mqtt, &device.login(Version::V5)).await.ok());
+        logins.push(device.login(Version::V5));
+        clients.push(Client::sign_in(&node.mqtt, &logins[number]).await.ok());
     }
     assert_eq!(Vec::from_iter(clients.iter().map(Option::is_some)), [true, true, true, true, false, false]);
     let usage = async || {
         cluster.nodes[2].admin.get("projects/farm/quotas/mqtt_connections_per_project").await.unwrap()
     };
     eventually(async || (usage().await["usage"] == 4).then_some(())).await;
+    let _moved = Client::sign_in(&cluster.nodes[2].mqtt, &logins[1]).await.expect("it takes its own place");
     clients.remove(0);
     let login = pump.login(Version::V5);
     eventually(async || Client::sign_in(&cluster.nodes[1].mqtt, &login).await.ok()).await;
@@ -71,15 +73,16 @@ async fn without_postgresql_a_node_spends_what_it_had_leased_and_no_more() {
     let cluster = Cluster::start(1, "[quotas]\nevents_per_project = 240\n").await;
     let [a, b, _] = &cluster.nodes[..] else { unreachable!() };
     let mut client = a.device("pump").await.mqtt().await;
-    cluster.cuts[0][0].send_replace(true);
+    b.subscription("events").await;
+    cluster.cuts.iter().for_each(|cut| _ = cut[0].send_replace(true));
     client.publish_acknowledged("/devices/pump/state", b"no round trip").await;
     for _ in 0..31 {
         client.publish_acknowledged("/devices/pump/events", b"no round trip").await;
     }
     client.send(&client.version.publish("/devices/pump/events", Some(8), b"waits")).await.unwrap();
     assert_eq!(client.exchange(&mqtt::PING).await, Some(Packet::Pong));
-    assert_eq!(b.drain("events").await.len(), 31);
+    assert_eq!(b.admin.pull("projects/farm/subscriptions/events-sub").await.len(), 31);
 
-    cluster.cuts[0][0].send_replace(false);
+    cluster.cuts.iter().for_each(|cut| _ = cut[0].send_replace(false));
     assert!(matches!(client.next().await, Some(Packet::PubAck { id: 8, .. })));
 }

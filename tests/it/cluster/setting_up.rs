@@ -19,13 +19,16 @@ async fn refusal_to_start(folder: &std::path::Path) -> String {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL and nats-server"]
 async fn nodes_that_start_together_share_one_ca_and_one_owner_token() {
-    let cluster = Cluster::start(1, "").await;
+    let mut cluster = Cluster::start(1, "").await;
     let read =
         |name: &str| Vec::from_iter(cluster.nodes.iter().map(|node| std::fs::read(node.path(name)).unwrap()));
     for name in ["data/certs/ca.pem", "data/admin.token"] {
         assert!(read(name).windows(2).all(|pair| pair[0] == pair[1]), "{name}");
     }
-    let reset = weirgate(cluster.nodes[2].folder.path()).args(["token", "--reset"]).output().await.unwrap();
+    let mut stopped = cluster.nodes.remove(2);
+    stopped.stop(Signal::TERM).await;
+    let reset = weirgate(stopped.folder.path()).args(["token", "--reset"]).output().await.unwrap();
+    let _started = stopped.start_again().await;
     let token = String::from_utf8(reset.stdout).unwrap();
     for node in &cluster.nodes {
         let admin =

@@ -156,3 +156,26 @@ async fn senders_stalled_in_large_messages_hold_bounded_memory_and_block_no_smal
     );
     assert!(matches!(stalled[19].next().await, Some(Packet::PubAck { code: 0, .. })));
 }
+
+#[tokio::test]
+async fn neither_strangers_nor_bodies_of_unstated_length_use_up_the_memory_for_queues() {
+    use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
+
+    let rig = Rig::with_options(Options { queue_bytes: 4 << 20, ..Options::default() }).await;
+    let mut strangers: Vec<_> = (0..200).map(|_| Wire::open(&rig, Version::V311)).collect();
+    strangers.iter_mut().for_each(|stranger| stranger.send(&[0x10, 0xfd, 0x7f]));
+    let _all_but_a_little = rig.gateway.budget.try_reserve((2 << 20) - 100).unwrap();
+
+    let request = rig.admin.request(Method::POST, "projects/farm:checkLimits").build().unwrap();
+    let (url, token) = (request.url(), request.headers()["authorization"].to_str().unwrap());
+    let mut socket = tokio::net::TcpStream::connect(("127.0.0.1", url.port().unwrap())).await.unwrap();
+    let head =
+        format!("POST {} HTTP/1.1\r\nauthorization: {token}\r\ntransfer-encoding: chunked", url.path());
+    socket
+        .write_all(format!("{head}\r\n\r\nd\r\n{{\"agent\":\"a\"}}\r\n0\r\n\r\n").as_bytes())
+        .await
+        .unwrap();
+    let mut status = [0; 12];
+    within(socket.read_exact(&mut status)).await.unwrap();
+    assert_eq!(&status, b"HTTP/1.1 200");
+}

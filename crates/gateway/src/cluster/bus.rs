@@ -40,9 +40,11 @@ pub(super) struct Bus {
     peers: Mutex<HashMap<u64, Peer>>,
 }
 
+#[derive(Default)]
 pub(super) struct Peer {
     pub(super) heard: Instant,
     pub(super) member: Option<NodeId>,
+    pub(super) has_postgres: bool,
     count: u64,
     pub(super) gauges: HashMap<String, Gauges>,
 }
@@ -50,6 +52,7 @@ pub(super) struct Peer {
 #[derive(Serialize, Deserialize)]
 struct Beat {
     member: Option<NodeId>,
+    has_postgres: bool,
     /// Rises by one, so that a lost beat is noticed.
     count: u64,
     news: Vec<News>,
@@ -165,7 +168,8 @@ impl Gateway {
             let gauges = projects.split_off(projects.len().saturating_sub(200));
             let gauges =
                 gauges.iter().map(|project| (project.id.clone(), Gauges::of(project, now))).collect();
-            let beat = Beat { member: standing.member(), count, news: sessions.take_news(), gauges };
+            let (member, has_postgres) = (standing.member(), standing.has_postgres(now));
+            let beat = Beat { member, has_postgres, count, news: sessions.take_news(), gauges };
             let _ = bus.nats.publish(format!("{}.beat", bus.prefix), frame(bus.name, &beat, &[])).await;
             tokio::time::sleep(GATHER).await;
             let _ = tokio::time::timeout(BEAT - GATHER, sessions.has_news.notified()).await;
@@ -200,7 +204,7 @@ impl Gateway {
         }
     }
 
-    fn hear(&self, cluster: &Cluster, from: u64, Beat { member, count, news, gauges }: Beat) {
+    fn hear(&self, cluster: &Cluster, from: u64, Beat { member, has_postgres, count, news, gauges }: Beat) {
         let now = self.clock.now();
         if from == cluster.bus.name {
             return cluster.standing.note_echo(now.instant);
@@ -208,13 +212,8 @@ impl Gateway {
         let has_missed_some = {
             let peers = &mut *cluster.bus.peers.lock();
             peers.retain(|_, peer| now.instant < peer.heard + FORGET_AFTER);
-            let peer = peers.entry(from).or_insert(Peer {
-                heard: now.instant,
-                member,
-                count: 0,
-                gauges: HashMap::new(),
-            });
-            (peer.heard, peer.member) = (now.instant, member);
+            let peer = peers.entry(from).or_default();
+            (peer.heard, peer.member, peer.has_postgres) = (now.instant, member, has_postgres);
             peer.gauges.extend(gauges);
             std::mem::replace(&mut peer.count, count) + 1 != count
         };

@@ -42,7 +42,7 @@ impl Gateway {
             let _turn = changes.writing.lock().await;
             let lock = self.store.lock(Lock::Changes).await?;
             let alone = self.changing.write().await;
-            self.take_in_changes(cluster).await?;
+            while self.take_in_changes(cluster).await? {}
             let outcome = work.await;
             drop(alone);
             lock.release().await;
@@ -55,7 +55,7 @@ impl Gateway {
 
     pub(super) async fn catch_up(&self, cluster: &Cluster) -> Result<(), Refusal> {
         self.patiently(async {
-            if self.store.last_change().await? > cluster.changes.seen.load(Relaxed) {
+            while self.store.last_change().await? > cluster.changes.seen.load(Relaxed) {
                 let _alone = self.changing.write().await;
                 self.take_in_changes(cluster).await?;
             }
@@ -64,8 +64,9 @@ impl Gateway {
         .await
     }
 
-    /// Each is read afresh, so taking one in twice does no harm.
-    async fn take_in_changes(&self, Cluster { changes, .. }: &Cluster) -> Result<(), Refusal> {
+    /// Takes in one page, and says whether there was any. Each change is read afresh, so taking one in
+    /// twice does no harm.
+    async fn take_in_changes(&self, Cluster { changes, .. }: &Cluster) -> Result<bool, Refusal> {
         let (mut changed, last) = self.store.changes_after(changes.seen.load(Relaxed)).await?;
         if changed.contains(&Change::Everything) {
             changed = self.everything().await?;
@@ -92,8 +93,7 @@ impl Gateway {
                 None => {}
             }
         }
-        changes.seen.store(last, Relaxed);
-        Ok(())
+        Ok(changes.seen.swap(last, Relaxed) != last)
     }
 
     async fn everything(&self) -> Result<BTreeSet<Change>, Refusal> {
@@ -101,8 +101,10 @@ impl Gateway {
         changes.extend(self.store.projects(None).await?.into_iter().map(|(id, _)| Change::Project(id)));
         changes.extend(self.store.registries(None).await?.iter().map(|(it, _)| Change::Registry(it.number)));
         changes.extend(self.directory.registries_under("").iter().map(|it| Change::Registry(it.number)));
+        // There may be too many devices to read in time, so each is loaded when it comes back.
         for device in self.directory.loaded_devices() {
-            changes.extend([Change::Device(device.num_id), Change::Config(device.num_id)]);
+            self.directory.forget_device(&device);
+            device.close_sessions("this node has fallen behind its cluster");
         }
         Ok(changes)
     }

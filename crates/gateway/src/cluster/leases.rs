@@ -28,7 +28,10 @@ const AFTER_FAILURE: Duration = Duration::from_millis(250);
 /// How long a call waits for a share.
 const CALL_PATIENCE: Duration = Duration::from_secs(2);
 /// A lease is written again after this long, which deletes it if its subject has been forgotten.
-const REPORT_AFTER: UnixMicros = 3_600_000_000;
+const REPORT_AFTER: UnixMicros = HOUR;
+/// One on an hour or day limit is written sooner, since a crash would keep all of it spent for that long.
+const REPORT_LONG_AFTER: UnixMicros = HOUR / 12;
+const HOUR: UnixMicros = 3_600_000_000;
 
 #[derive(Default)]
 pub(super) struct Leases {
@@ -198,24 +201,37 @@ impl Gateway {
         self.settle(cluster, asked.into_iter().map(moves).collect(), false).await.map(drop)
     }
 
-    /// Only projects' own. What else is unspent is little, and soon out of its window.
+    /// Projects' own, and those of hour and day limits. What else is unspent is soon out of its window.
     pub(super) async fn give_back_shares(&self, cluster: &Cluster) -> Result<(), Refusal> {
         let key = |project: &std::sync::Arc<Project>| {
             Key::Project(project.id.clone(), weirgate_quota::Subject::Tenant)
         };
-        let moves = |key| (key, Moves { give_way: vec![(None, Urgency::Now)], ..Moves::default() });
-        self.settle(cluster, self.directory.projects().iter().map(key).map(moves).collect(), false)
-            .await
-            .map(drop)
+        let all = || Moves { give_way: vec![(None, Urgency::Now)], ..Moves::default() };
+        let start = self.clock.now().unix;
+        self.settle(cluster, self.directory.projects().iter().map(|it| (key(it), all())).collect(), false)
+            .await?;
+        self.rewrite_leases(cluster, start, HOUR, all).await
     }
 
     pub(super) async fn report_old_leases(&self, cluster: &Cluster) -> Result<(), Refusal> {
+        let now = self.clock.now().unix;
+        self.rewrite_leases(cluster, now - REPORT_LONG_AFTER, HOUR, Moves::default).await?;
+        self.rewrite_leases(cluster, now - REPORT_AFTER, 0, Moves::default).await
+    }
+
+    /// Makes `moves` on each lease that was written before `time`, and `lasts` at least so long.
+    async fn rewrite_leases(
+        &self,
+        cluster: &Cluster,
+        time: UnixMicros,
+        lasts: i64,
+        moves: impl Fn() -> Moves,
+    ) -> Result<(), Refusal> {
         let Some(member) = cluster.standing.member() else { return Ok(()) };
         loop {
-            let old =
-                self.store.old_leases(member, self.clock.now().unix - REPORT_AFTER, PER_ROUND as u64).await?;
+            let old = self.store.old_leases(member, time, lasts, PER_ROUND as u64).await?;
             let keys = old.iter().filter_map(|text| serde_json::from_str(text).ok());
-            let moves: Vec<_> = keys.map(|Holdings(key, _)| (key, Moves::default())).collect();
+            let moves: Vec<_> = keys.map(|Holdings(key, _)| (key, moves())).collect();
             if moves.is_empty() || cluster.standing.member() != Some(member) {
                 return Ok(());
             }
@@ -299,6 +315,7 @@ impl Gateway {
                 let theirs = stored.iter().filter(|(other, ..)| *other == id);
                 let others: Vec<_> =
                     theirs.map(|(_, holding, ended)| Other { holding, ended: *ended }).collect();
+                stake.trim();
                 for (_, urgency) in moves.give_way.iter().filter(|(asked, _)| asked.is_none_or(|it| it == id))
                 {
                     stake.give_way(*urgency, &others, now);

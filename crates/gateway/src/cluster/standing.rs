@@ -13,7 +13,7 @@ use weirgate_quota::Instant;
 use weirgate_registry::{Lock, Node, NodeId};
 
 use super::Cluster;
-use crate::session::Mail;
+
 use crate::{Gateway, Refusal};
 
 const LEASE_LASTS: Duration = Duration::from_secs(4);
@@ -23,6 +23,8 @@ const NOT_READY_WITHOUT_JETSTREAM: Duration = Duration::from_secs(10);
 const GIVE_UP_WITHOUT_JETSTREAM: Duration = Duration::from_secs(20);
 /// A node cannot tell whether it is missing a block, so it does not go on for ever.
 const GIVE_UP_WITHOUT_POSTGRES: Duration = Duration::from_secs(300);
+/// It gives up sooner if other nodes can make changes. When PostgreSQL comes back, all find it within this.
+const GIVE_UP_ALONE: Duration = Duration::from_secs(6);
 const NO_NATS: &str = "this node cannot reach NATS";
 const NO_JETSTREAM: &str = "JetStream stores nothing";
 const NO_POSTGRES: &str = "this node cannot reach PostgreSQL";
@@ -44,6 +46,8 @@ pub(crate) struct Standing {
 struct Roll {
     /// The id that this node has given up, until PostgreSQL knows.
     resigned: Option<NodeId>,
+    /// Since when other nodes have had PostgreSQL and this one has not.
+    alone_since: Option<Instant>,
     /// Each other member's beats, and when there was last a sign of it.
     signs: HashMap<NodeId, (i64, Instant)>,
     /// Nodes that have ended, and whether their sessions have been.
@@ -106,7 +110,19 @@ impl Gateway {
 
     pub(super) fn check_touch(&self, cluster @ Cluster { standing, bus, .. }: &Cluster) {
         let now = self.clock.now().instant;
-        let lacks_postgres = since(&standing.postgres, now) > GIVE_UP_WITHOUT_POSTGRES;
+        let mut is_alone = false;
+        bus.for_peers(now, |_, peer| is_alone |= peer.has_postgres && !standing.has_postgres(now));
+        let alone_for = {
+            let alone_since = &mut standing.roll.lock().alone_since;
+            *alone_since = is_alone.then(|| alone_since.unwrap_or(now));
+            now.since(alone_since.unwrap_or(now))
+        };
+        let lacks_postgres =
+            alone_for > GIVE_UP_ALONE || since(&standing.postgres, now) > GIVE_UP_WITHOUT_POSTGRES;
+        // It may be missing a revocation too, and NATS may be all that a consumer needs.
+        if lacks_postgres {
+            self.operators.suspend();
+        }
         if let Some(why) = standing.out_of_touch(now).or(lacks_postgres.then_some(NO_POSTGRES)) {
             self.resign(cluster, why);
         }
@@ -123,14 +139,7 @@ impl Gateway {
         let Some(member) = NodeId::new(standing.member.swap(0, SeqCst)) else { return };
         standing.roll.lock().resigned = Some(member);
         tracing::error!(node = member, why, "this node has left its cluster until that passes");
-        for device in self.directory.loaded_devices() {
-            device
-                .state
-                .lock()
-                .links
-                .iter()
-                .for_each(|link| link.mailbox.post(Mail::Close(Refusal::Unavailable(why))));
-        }
+        self.directory.loaded_devices().iter().for_each(|device| device.close_sessions(why));
     }
 
     pub(super) async fn renew_membership(&self, cluster @ Cluster { standing, .. }: &Cluster) {
@@ -173,11 +182,18 @@ impl Gateway {
         standing.postgres.store(asked.as_nanos(), SeqCst);
         if standing.out_of_touch(asked).is_none() && since(&standing.jetstream, asked) < LEASE_LASTS {
             self.catch_up(cluster).await?;
+            self.reload_tokens().await?;
             self.forget_shares(cluster).await;
             let member = self.store.add_node().await?;
             standing.member.store(member.get(), SeqCst);
             tracing::info!(node = member, "this node has joined its cluster");
         }
+        Ok(())
+    }
+
+    async fn reload_tokens(&self) -> Result<(), Refusal> {
+        let _alone = self.changing.write().await;
+        self.operators.replace(self.store.tokens().await?);
         Ok(())
     }
 
@@ -224,7 +240,7 @@ impl Gateway {
     /// Gives back its unspent shares, so that the other nodes need not wait for them.
     pub(crate) async fn leave(&self, cluster @ Cluster { standing, .. }: &Cluster) -> Result<(), Refusal> {
         let Some(member) = standing.member() else { return Ok(()) };
-        self.give_back_shares(cluster).await?;
+        let _ = tokio::time::timeout(DEAD_AFTER, self.give_back_shares(cluster)).await;
         standing.member.store(0, SeqCst);
         Ok(self.store.end_node(member, None, self.clock.now().unix).await?)
     }

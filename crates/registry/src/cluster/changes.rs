@@ -7,8 +7,9 @@ use sqlx::Row as _;
 use crate::sql::{Statement, unsigned};
 use crate::{Error, Store};
 
-/// A node that is more than half of this behind reads everything again.
+/// A node that is further behind reads everything again.
 const KEPT: u64 = 100_000;
+const PAGE: usize = 1_000;
 
 /// What to read again. Later kinds may depend on earlier ones.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,15 +29,18 @@ impl Store {
         Ok(statement.map(&self.writer, |row| unsigned(row, 0)).await?.pop().unwrap_or_default())
     }
 
-    /// What came after the change with the number `seen`, and the number of the last of it.
+    /// Some of what came after the change with the number `seen`, and the number of the last of it.
     pub async fn changes_after(&self, seen: u64) -> Result<(BTreeSet<Change>, u64), Error> {
-        let text = "SELECT number, kind, name FROM changes WHERE number > $1 ORDER BY number DESC LIMIT $2";
-        let rows = Statement::new(text).with(seen).with(KEPT / 2).rows(&self.writer).await?;
-        let last = rows.first().map_or(Ok(seen), |row| unsigned(row, 0))?;
-        if last - seen >= KEPT / 2 {
-            return Ok(([Change::Everything].into(), last));
+        let text = "SELECT number, kind, name, (SELECT MAX(number) FROM changes) FROM changes
+            WHERE number > $1 ORDER BY number LIMIT $2";
+        let rows = Statement::new(text).with(seen).with(PAGE as u64).rows(&self.writer).await?;
+        let Some(row) = rows.last() else { return Ok((BTreeSet::new(), seen)) };
+        let (last, newest) = (unsigned(row, 0)?, unsigned(row, 3)?);
+        if newest - seen >= KEPT {
+            return Ok(([Change::Everything].into(), newest));
         }
-        let mut changes = BTreeSet::new();
+        // A registry is read as it is now, and may name a topic from a later page.
+        let mut changes = BTreeSet::from_iter((last < newest).then_some(Change::Documents));
         for row in rows {
             let (kind, name): (&str, String) = (row.try_get(1)?, row.try_get(2)?);
             changes.insert(match (kind, name.parse()) {

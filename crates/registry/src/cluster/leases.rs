@@ -23,11 +23,18 @@ impl Store {
         self.begin_alone(Lock::Leases).await.map(LeaseBook)
     }
 
-    /// The holdings in some of the leases that `node` wrote before `time`.
-    pub async fn old_leases(&self, node: NodeId, time: UnixMicros, count: u64) -> Result<Vec<String>, Error> {
-        let statement =
-            Statement::new("SELECT holdings FROM leases WHERE node = $1 AND written < $2 LIMIT $3");
-        let statement = statement.with(i64::from(node.get())).with(time).with(count);
+    /// The holdings in some of the leases that `node` wrote before `time`, and that last at least so long.
+    pub async fn old_leases(
+        &self,
+        node: NodeId,
+        time: UnixMicros,
+        lasts: i64,
+        count: u64,
+    ) -> Result<Vec<String>, Error> {
+        let statement = Statement::new(
+            "SELECT holdings FROM leases WHERE node = $1 AND written < $2 AND lasts >= $3 LIMIT $4",
+        );
+        let statement = statement.with(i64::from(node.get())).with(time).with(lasts).with(count);
         statement.map(&self.readers, |row| Ok(row.try_get(0)?)).await
     }
 }

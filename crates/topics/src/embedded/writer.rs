@@ -8,7 +8,7 @@ use crate::{Disk, DiskFile, UnixMicros};
 /// A sync that must also record a new file size takes about twice as long, so small batches are
 /// written over zeros that went before them. Large ones gain less than the zeros cost.
 const SMALL_BATCH: usize = 64 * 1024;
-static ZEROS: [u8; 1 << 20] = [0; 1 << 20];
+const MOST_ZEROS: usize = 1 << 20;
 
 /// The segment that is being appended to.
 pub(crate) struct Writer {
@@ -42,7 +42,7 @@ impl Writer {
         self.file.write_at(batch, self.size)?;
         if end > self.allocated && batch.len() < SMALL_BATCH {
             // A quiet topic stays small.
-            let zeros = &ZEROS[..ZEROS.len().min(SMALL_BATCH.max(end as usize))];
+            let zeros = &vec![0; (end as usize).clamp(SMALL_BATCH, MOST_ZEROS)];
             self.file.write_at(zeros, end)?;
             self.allocated = end + zeros.len() as u64;
         }

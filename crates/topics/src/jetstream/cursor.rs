@@ -189,7 +189,7 @@ impl Cursor {
         let (epoch, old) = (random_id()?, self.state.lock().epoch);
         self.stream.add_consumer(epoch, Some(self.stream.place_at(time).await?), true).await?;
         let stored = CursorDocument { settings: (*self.settings()).clone(), topic: self.stream.id, epoch };
-        self.write(&stored).await?;
+        self.write(&stored, old).await?;
         self.adopt(stored);
         self.stream.drop_consumer(old).await;
         Ok(())
@@ -204,7 +204,8 @@ impl Cursor {
             }
             (state.settings.clone(), state.epoch)
         };
-        self.write(&CursorDocument { settings: (*settings).clone(), topic: self.stream.id, epoch }).await?;
+        self.write(&CursorDocument { settings: (*settings).clone(), topic: self.stream.id, epoch }, epoch)
+            .await?;
         let state = &mut *self.state.lock();
         state.is_unsaved = state.settings != settings;
         Ok(())
@@ -258,9 +259,15 @@ impl Cursor {
         self.changed.notify_waiters();
     }
 
-    async fn write(&self, stored: &CursorDocument) -> Result<(), Error> {
-        let name = document_name(&stored.settings.name);
-        Ok(self.stream.engines.store.update_document(&name, &versioned::write(stored)?).await?)
+    /// Does nothing if another node has replaced the consumer `over` since.
+    async fn write(&self, stored: &CursorDocument, over: u32) -> Result<(), Error> {
+        let (store, name) = (&self.stream.engines.store, document_name(&stored.settings.name));
+        if let Some(old) = store.document(&name).await?
+            && versioned::read::<CursorDocument>(&name, old.as_bytes())?.epoch == over
+        {
+            store.update_document(&name, Some(&old), &versioned::write(stored)?).await?;
+        }
+        Ok(())
     }
 
     async fn info(&self) -> Result<ConsumerInfo, Error> {

@@ -58,10 +58,10 @@ impl Leases {
         size: usize,
         holder: &Arc<Flow>,
         lease: Option<Duration>,
-        now: Instant,
+        came: Instant,
     ) {
         holder.hold(size);
-        let (deadline, engine_deadline) = (lease.map(|lease| now + lease), now + ENGINE_LEASE);
+        let (deadline, engine_deadline) = (lease.map(|lease| Instant::now() + lease), came + ENGINE_LEASE);
         self.held.insert(id.number, Lease { id, size, holder: holder.clone(), deadline, engine_deadline });
     }
 

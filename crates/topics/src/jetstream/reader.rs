@@ -1,5 +1,9 @@
 //! Pulling messages from JetStream for one consumer.
+//!
+//! A request is bounded by count alone. NATS 2.9 drops a redelivery that does not fit a bound in bytes
+//! until its next lease ends, and repeats another message in its place.
 
+use std::collections::VecDeque;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,9 +25,8 @@ const SHORT_WAIT: Duration = Duration::from_millis(50);
 const AFTER_FAILURE: Duration = Duration::from_millis(200);
 /// JetStream turns a request away while others wait for the few messages that it has.
 const AFTER_REBUFF: Duration = Duration::from_millis(5);
-const BATCH_MESSAGES: usize = 4_096;
-/// What JetStream counts of a message besides its contents.
-const OVERHEAD: usize = 256;
+/// Times the largest message, this is the most that a consumer holds if messages suddenly grow.
+const BATCH_MESSAGES: usize = 256;
 
 pub(crate) struct Reader {
     cursor: Arc<Cursor>,
@@ -36,9 +39,10 @@ pub(crate) struct Reader {
 struct Pull {
     inbox: Option<(String, Subscriber)>,
     open: Option<OpenRequest>,
-    gathered: Vec<Delivery>,
-    /// The next message alone is more than a batch's bytes.
-    is_next_large: bool,
+    /// Each with when it came. They are leased as there is room for them.
+    gathered: VecDeque<(Delivery, Instant)>,
+    /// The size that the next messages are expected to have. Zero until one has come.
+    usual_size: usize,
     is_broken: bool,
     has_delivered: bool,
 }
@@ -47,7 +51,6 @@ struct Pull {
 struct OpenRequest {
     epoch: u32,
     messages_left: usize,
-    bytes_left: usize,
     gives_up: Instant,
 }
 
@@ -84,26 +87,30 @@ impl Reader {
 
     async fn fetch(&self, terms: Terms, wait: Option<Duration>) -> Result<Vec<Delivery>, Error> {
         let pull = &mut *self.pull.lock().await;
-        loop {
-            if self.cursor.is_deleted() {
-                return Err(Error::Gone);
-            }
-            if pull.open.is_none() && self.flow.room(terms).0 > 0 {
-                tokio::time::timeout(PATIENCE * 2, self.request(pull, terms, wait))
-                    .await
-                    .map_err(unreachable)??;
-            }
-            if let Err(error) = self.gather(pull, terms).await {
-                (pull.inbox, pull.open, pull.is_broken) = (None, None, true);
-                if pull.gathered.is_empty() {
-                    return Err(error);
-                }
-            }
-            if !pull.is_next_large || !pull.gathered.is_empty() || self.flow.room(terms).0 == 0 {
-                pull.has_delivered |= !pull.gathered.is_empty();
-                return Ok(std::mem::take(&mut pull.gathered));
+        if self.cursor.is_deleted() {
+            return Err(Error::Gone);
+        }
+        if pull.open.is_none() && pull.gathered.is_empty() && self.flow.room(terms).0 > 0 {
+            tokio::time::timeout(PATIENCE * 2, self.request(pull, terms, wait))
+                .await
+                .map_err(unreachable)??;
+        }
+        if let Err(error) = self.gather(pull).await {
+            (pull.inbox, pull.open, pull.is_broken) = (None, None, true);
+            if pull.gathered.is_empty() {
+                return Err(error);
             }
         }
+
+        let (state, mut deliveries) = (&mut *self.cursor.state.lock(), Vec::new());
+        while let Some((delivery, came)) = pull.gathered.pop_front_if(|_| self.flow.room(terms).0 > 0) {
+            if state.epoch == delivery.ack_id.epoch || !self.cursor.is_durable {
+                state.leases.add(delivery.ack_id, delivery.message.size(), &self.flow, terms.lease, came);
+                deliveries.push(delivery);
+            }
+        }
+        pull.has_delivered |= !deliveries.is_empty();
+        Ok(deliveries)
     }
 
     async fn request(&self, pull: &mut Pull, terms: Terms, wait: Option<Duration>) -> Result<(), Error> {
@@ -123,25 +130,26 @@ impl Reader {
             }
         };
         let ((messages, bytes), epoch) = (self.flow.room(terms), cursor.state.lock().epoch);
-        let (batch, max_bytes) = match std::mem::take(&mut pull.is_next_large) {
-            true => (1, 0),
-            false => (messages.clamp(1, BATCH_MESSAGES), bytes.min(BATCH_BYTES) + OVERHEAD),
+        let seen = cursor.stream.last_seen();
+        let size = match pull.usual_size {
+            0 => seen.bytes.checked_div(seen.messages).unwrap_or(0) as usize,
+            size => size,
         };
+        let batch = bytes.min(BATCH_BYTES).div_ceil(size.max(1)).min(messages).clamp(1, BATCH_MESSAGES);
         // With `no_wait`, it ends as soon as it has something and there is no more.
         let wait = wait.unwrap_or_default();
-        let body = json!({ "batch": batch, "max_bytes": max_bytes, "no_wait": true, "expires": wait.as_nanos() as u64 });
+        let body = json!({ "batch": batch, "no_wait": true, "expires": wait.as_nanos() as u64 });
         let subject = format!("$JS.API.CONSUMER.MSG.NEXT.{}", cursor.stream.consumer(epoch));
         nats.publish_with_reply(subject, inbox, body.to_string().into()).await.map_err(unreachable)?;
-        let (bytes_left, gives_up) =
-            (if max_bytes == 0 { usize::MAX } else { max_bytes }, Instant::now() + wait + PATIENCE);
-        pull.open = Some(OpenRequest { epoch, messages_left: batch, bytes_left, gives_up });
+        pull.open =
+            Some(OpenRequest { epoch, messages_left: batch, gives_up: Instant::now() + wait + PATIENCE });
         Ok(())
     }
 
-    async fn gather(&self, pull: &mut Pull, terms: Terms) -> Result<(), Error> {
+    async fn gather(&self, pull: &mut Pull) -> Result<(), Error> {
         let (Some(open), Some((_, inbox))) = (&mut pull.open, &mut pull.inbox) else { return Ok(()) };
         let mut too_late = pin!(tokio::time::sleep_until(open.gives_up));
-        while open.messages_left > 0 && open.bytes_left > 0 {
+        while open.messages_left > 0 {
             let message = tokio::select! {
                 biased;
                 Some(message) = inbox.next() => message,
@@ -151,27 +159,19 @@ impl Reader {
                 if message.status == Some(StatusCode::NO_RESPONDERS) {
                     return Err(unreachable("no server leads the subscription"));
                 }
-                let is_large = message.description.is_some_and(|text| text.contains("MaxBytes"));
-                pull.is_next_large = is_large && pull.gathered.is_empty();
                 break;
             };
-            let counted =
-                message.subject.len() + message.reply.map_or(0, |it| it.len()) + message.payload.len();
-            (open.messages_left, open.bytes_left) =
-                (open.messages_left - 1, open.bytes_left.saturating_sub(counted));
-
+            open.messages_left -= 1;
             let message = self.cursor.stream.decode(ack_id.number, time, message.payload)?;
-            let state = &mut *self.cursor.state.lock();
             if !self.cursor.is_durable {
+                let state = &mut *self.cursor.state.lock();
                 if ack_id.delivery != state.last_read.1 + 1 {
                     return Err(unreachable("a message was lost on its way"));
                 }
                 state.last_read = (ack_id.number, ack_id.delivery);
             }
-            if state.epoch == open.epoch {
-                state.leases.add(ack_id, message.size(), &self.flow, terms.lease, Instant::now());
-                pull.gathered.push(Delivery { ack_id, message });
-            }
+            pull.usual_size = message.size().max(pull.usual_size - pull.usual_size / 8);
+            pull.gathered.push_back((Delivery { ack_id, message }, Instant::now()));
         }
         pull.open = None;
         Ok(())
@@ -183,9 +183,8 @@ impl Drop for Reader {
     fn drop(&mut self) {
         let pull = self.pull.get_mut();
         let mut ids: Vec<_> = self.cursor.state.lock().leases.open_ended(&self.flow).collect();
-        ids.extend(pull.gathered.iter().map(|delivery| delivery.ack_id));
+        ids.extend(pull.gathered.iter().map(|(delivery, _)| delivery.ack_id));
         ids.sort_unstable();
-        ids.dedup();
         self.cursor.extend(&ids, Duration::ZERO);
 
         let runtime = tokio::runtime::Handle::try_current().ok().filter(|_| self.cursor.is_durable);

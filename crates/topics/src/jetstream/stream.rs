@@ -180,8 +180,8 @@ impl Publisher {
     /// Returns once JetStream has acknowledged every one of them.
     pub(super) async fn publish(&mut self, messages: Vec<Bytes>) -> Result<(), Error> {
         let (nats, count) = (&self.stream.engines.nats, messages.len());
-        let exchange = async {
-            let (inbox, mut answers) = match self.inbox.take() {
+        let send = async {
+            let (inbox, answers) = match self.inbox.take() {
                 Some(inbox) => inbox,
                 None => {
                     let inbox = Subject::from(nats.new_inbox());
@@ -193,14 +193,18 @@ impl Publisher {
                     .await
                     .map_err(unreachable)?;
             }
-            for _ in 0..count {
-                let answer = answers.next().await.filter(|answer| answer.status.is_none());
-                Outcome::check(&answer.ok_or_else(|| unreachable("no server has the stream"))?.payload)?;
-            }
-            self.inbox = Some((inbox, answers));
-            Ok(())
+            Ok::<_, Error>((inbox, answers))
         };
-        tokio::time::timeout(PATIENCE, exchange).await.map_err(|_| unreachable("no answer in time"))?
+        let late = |_| unreachable("no answer in time");
+        let (inbox, mut answers) = tokio::time::timeout(PATIENCE * 5, send).await.map_err(late)??;
+        // Only a lack of progress fails: sending again to a server that is slow would slow it more.
+        for _ in 0..count {
+            let answer = tokio::time::timeout(PATIENCE, answers.next()).await.map_err(late)?;
+            let answer = answer.filter(|answer| answer.status.is_none());
+            Outcome::check(&answer.ok_or_else(|| unreachable("no server has the stream"))?.payload)?;
+        }
+        self.inbox = Some((inbox, answers));
+        Ok(())
     }
 }
 

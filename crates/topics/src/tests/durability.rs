@@ -79,6 +79,32 @@ async fn a_flipped_bit_anywhere_costs_at_most_its_own_message_and_is_kept_aside(
 }
 
 #[tokio::test]
+async fn a_damaged_segment_delivers_only_what_was_stored_in_order_and_takes_more() {
+    let store = Fixture::new().await;
+    store.store(0..40).await;
+    let segments: Vec<_> =
+        store.disk.list().unwrap().into_iter().filter(|name| name.ends_with(".log")).collect();
+    for seed in weirgate_testbed::seeds() {
+        let (disk, mut random) = (store.disk.after_power_cut(0), fastrand::Rng::with_seed(seed));
+        let name = random.choice(&segments).unwrap();
+        let file = disk.open(name).unwrap();
+        // The zeros that were written ahead are left out, so that the damage hits records.
+        let mut bytes = vec![0; file.size().unwrap().min(4_200) as usize];
+        file.read_at(&mut bytes, 0).unwrap();
+        disk.create(name).unwrap().write_at(&weirgate_testbed::mutate(bytes, &mut random), 0).unwrap();
+
+        let damaged = Fixture::open(disk).await.unwrap();
+        damaged.store(40..41).await;
+        let found = damaged.drain("s").await;
+        assert!(
+            found.is_sorted_by(|a, b| a < b) && found.len() >= 35 && found.last() == Some(&40),
+            "seed {seed}: {found:?}"
+        );
+        damaged.topics.close().await.unwrap();
+    }
+}
+
+#[tokio::test]
 async fn a_newer_format_is_refused_by_name() {
     let store = Fixture::new().await;
     let name = embedded::topic_file_name(store.topic.batches.id);
