@@ -7,9 +7,9 @@ use google_iot::google::cloud::iot::v1 as iot;
 use google_iot::google::cloud::iot::v1::device_manager_client::DeviceManagerClient;
 use serde_json::json;
 use tonic::transport::Channel;
-use weirgate_client::Admin;
 use weirgate_client::fleet::Latencies;
 use weirgate_client::mqtt::{self, Client, Packet};
+use weirgate_client::{Admin, DeviceKey};
 
 use crate::server::{REGISTRY, TOKEN, Weirgate};
 use crate::wide::login;
@@ -45,12 +45,18 @@ async fn time<T>(row: &str, mut call: impl AsyncFnMut(String) -> Result<T>) -> R
 }
 
 pub(crate) async fn run(args: &Args) -> Result<()> {
+    for (row, devices) in [("import/100000", DEVICES), ("import/million", 10 * DEVICES)] {
+        if args.wants(row) {
+            let start = Instant::now();
+            let gateway = Weirgate::start_configured(devices, DeviceKey::new_es256()?, "0", "").await?;
+            let (time, peak) = (start.elapsed(), gateway.server.kilobytes("VmHWM")? / 1024.0);
+            report(row, format_args!("{time:.1?}, the gateway's peak {peak:.0} MB"));
+        }
+    }
     if !args.wants("api/") {
         return Ok(());
     }
-    let start = Instant::now();
     let mut gateway = Weirgate::start(DEVICES).await?;
-    report("api/import", format_args!("{:.1?}", start.elapsed()));
     report("api/start-up", format_args!("{:.0?}", gateway.restart().await?));
 
     let (admin, mut grpc) = (&gateway.admin, DeviceManagerClient::new(channel(&gateway).await?));

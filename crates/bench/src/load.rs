@@ -123,6 +123,7 @@ pub(crate) async fn publish(
     let subscriber = if has_subscriber { Some(subscribe(server, false).await?) } else { None };
     let unacknowledged = subscriber.as_ref().filter(|_| !plan.wants_acknowledgement);
     let fleet = connect(server, plan).await?;
+    tokio::time::sleep(server.writes_connects_within).await;
     fleet.publish();
     tokio::time::sleep(WARM_UP).await;
     fleet.stats.take_latencies();

@@ -22,7 +22,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 struct Args {
     /// Run only the rows whose `section/name` holds one of these. The sections are versus, wide,
-    /// scale, consuming, api, admission, cluster and trials; trials are slow, and run only when named
+    /// scale, consuming, import, api, admission, cluster and trials; trials are slow, and run only when named
     only: Vec<String>,
     /// How many times to run each side of a comparison. The median is shown
     #[arg(long, default_value_t = 3)]

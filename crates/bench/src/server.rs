@@ -23,6 +23,8 @@ pub(crate) struct Server {
     /// To the port that takes MQTT, HTTP or both.
     pub(crate) connector: Connector,
     pub(crate) folder: TempDir,
+    /// What it does for a connect after this long would otherwise be counted for messages.
+    pub(crate) writes_connects_within: Duration,
 }
 
 pub(crate) struct Weirgate {
@@ -66,7 +68,7 @@ pub(crate) async fn until(what: &str, seconds: u64, mut is_done: impl AsyncFnMut
 
 impl Server {
     pub(crate) fn new(process: Child, connector: Connector, folder: TempDir) -> Self {
-        Self { process, connector, folder }
+        Self { process, connector, folder, writes_connects_within: Duration::ZERO }
     }
 
     pub(crate) fn proc(&self, name: &str) -> PathBuf {
@@ -129,7 +131,9 @@ impl Weirgate {
             port,
             &std::fs::read_to_string(folder.path().join("data/certs/ca.pem"))?,
         )?;
-        let gateway = Self { server: Server::new(process, connector, folder), admin, endpoint, key, cores };
+        let writes_connects_within = Duration::from_secs(5 * devices.clamp(1, 20_000).div_ceil(5_000) as u64);
+        let server = Server { writes_connects_within, ..Server::new(process, connector, folder) };
+        let gateway = Self { server, admin, endpoint, key, cores };
         gateway.import(devices).await.map(|()| gateway)
     }
 

@@ -1,5 +1,6 @@
 //! Group commit: a topic's open batch, and the receipts of those who wait for it to be stored.
 
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -71,6 +72,21 @@ impl Future for Receipt {
     }
 }
 
+/// Whatever has come in may add to the batch, and so save a sync of its own, and the wait for it.
+async fn let_others_add() {
+    tokio::task::yield_now().await;
+    // That polls the sockets, and then resumes ahead of the tasks that they woke. This goes behind them.
+    let mut has_queued = false;
+    poll_fn(|context| {
+        if std::mem::replace(&mut has_queued, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}
+
 impl Batches {
     pub(crate) fn new(
         id: u32,
@@ -138,8 +154,7 @@ impl Batches {
     pub(crate) async fn commit_to(self: Arc<Self>, mut sink: impl Sink) {
         let mut batch = Vec::new();
         loop {
-            // Whatever else is ready to run may add to this batch, and save a sync of its own.
-            tokio::task::yield_now().await;
+            let_others_add().await;
             let (end, closed) = {
                 let mut open = self.open.lock();
                 std::mem::swap(&mut batch, &mut open.records);

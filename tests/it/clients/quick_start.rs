@@ -66,7 +66,8 @@ async fn the_container_runs_the_quick_start_and_keeps_its_data() {
         [ "$(docker-compose port weirgate 8080)" = 127.0.0.1:8080 ]
 
         # Large writes to the registry need no folder for temporary files, which the image lacks.
-        (echo id; seq -f 'pump-%g' 20000 | shuf) | weirgate import - --registry fleet
+        row="pump-%s,\"$(openssl pkey -in pump.pem -pubout)\"\n"
+        (echo id,public_key; printf "$row" $(seq 20000 | shuf)) | weirgate import - --registry fleet
 
         # The lines that it prints at the start work as they are.
         docker logs "$(docker-compose ps -q)" 2>/dev/null > banner
