@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use weirgate_gateway::Gateway;
 
-/// A busy gateway looks at its sockets this often. An acknowledgement waits for two or three looks.
-const POLL_EVERY: Duration = Duration::from_micros(1_500);
+/// A busy gateway looks at its sockets this often. An acknowledgement mostly waits for two looks.
+const POLL_EVERY: Duration = Duration::from_millis(2);
 
 thread_local! {
     static WOKE: Cell<Instant> = Cell::new(Instant::now());

@@ -14,6 +14,8 @@ const CATCHING_UP: Duration = Duration::from_secs(1);
 
 /// Of messages in one beat: 3,000 a second.
 const BUSY: u64 = 60;
+/// With this many messages in each read, the senders have batched them already.
+const BATCHED: u64 = 8;
 
 /// Times in nanoseconds; zero until there is one.
 #[derive(Default)]
@@ -22,6 +24,7 @@ pub(crate) struct Pulse {
     stall_began: AtomicU64,
     stall_ended: AtomicU64,
     messages: AtomicU64,
+    reads: AtomicU64,
     is_busy: AtomicBool,
 }
 
@@ -32,7 +35,12 @@ impl Pulse {
             self.stall_ended.store(now.as_nanos(), Relaxed);
         }
         self.last_beat.store(now.as_nanos(), Relaxed);
-        self.is_busy.store(self.messages.swap(0, Relaxed) >= BUSY, Relaxed);
+        let (messages, reads) = (self.messages.swap(0, Relaxed), self.reads.swap(0, Relaxed));
+        self.is_busy.store((BUSY..reads * BATCHED).contains(&messages), Relaxed);
+    }
+
+    pub(crate) fn count_read(&self) {
+        self.reads.fetch_add(1, Relaxed);
     }
 
     pub(crate) fn count_message(&self) {

@@ -32,6 +32,7 @@ pub struct Request<'a> {
 
 impl Gateway {
     pub fn request(&self, agent: Agent) -> Request<'_> {
+        self.pulse.count_read();
         Request { gateway: self, actor: agent.for_itself() }
     }
 }

@@ -151,6 +151,7 @@ impl Session {
 
     /// The door has read something, which may have piled up while the whole process stood still.
     pub fn received(&mut self, now: Now) {
+        self.gateway.pulse.count_read();
         if let Some(began) = self.gateway.pulse.stall(now.instant).filter(|&began| began != self.last_stall) {
             self.last_stall = began;
             self.backlog.stalled(began);
