@@ -2,14 +2,16 @@
 ARG BUILDER=rust:1-bookworm
 
 FROM ${BUILDER} AS build
+# `quick` builds in a third of the time, to test the image and not to run it.
+ARG PROFILE=release
 WORKDIR /source
 COPY Cargo.toml Cargo.lock ./
 COPY crates crates
 # With an explicit target, the flag reaches the binary and not the build's own tools.
 RUN target="$(rustc --print host-tuple)" \
- && RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --locked --target "$target" \
+ && RUSTFLAGS="-C target-feature=+crt-static" cargo build --profile "$PROFILE" --locked --target "$target" \
  && mkdir -p /image/etc/ssl/certs /image/usr/bin /volume/data \
- && cp "target/$target/release/weirgate" /image/usr/bin/ \
+ && cp "target/$target/$PROFILE/weirgate" /image/usr/bin/ \
  && cp /etc/ssl/certs/ca-certificates.crt /image/etc/ssl/certs/ \
  && echo "hosts: files dns" > /image/etc/nsswitch.conf \
  && chmod 700 /volume/data \

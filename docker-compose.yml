@@ -4,6 +4,7 @@ services:
       context: .
       args:
         BUILDER: ${BUILDER:-rust:1-bookworm}
+        PROFILE: ${PROFILE:-release}
     image: weirgate
     restart: unless-stopped
     environment:

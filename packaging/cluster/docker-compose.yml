@@ -34,6 +34,7 @@ services:
       context: ../..
       args:
         BUILDER: ${BUILDER:-rust:1-bookworm}
+        PROFILE: ${PROFILE:-release}
     volumes: ["node1:/data"]
   node2:
     <<: *node

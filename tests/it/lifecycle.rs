@@ -226,3 +226,42 @@ async fn out_of_file_descriptors_it_keeps_serving_and_lets_devices_in_past_silen
     within(late.mqtt()).await.publish_acknowledged("/devices/late/events", b"").await;
     assert_eq!(server.log().matches("cannot accept connections").count(), 1);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_fleet_that_comes_back_all_at_once_gets_in_beside_a_live_session() {
+    let mut server = Server::start().await;
+    let (bystander, key) = (server.device("bystander").await, DeviceKey::new_es256().unwrap());
+    let plan = Plan { handshakes_at_once: 400, ..Plan::new(REGISTRY, "pump", 400, key) };
+    plan.register(&server.admin).await.unwrap();
+    let fleet = Fleet::connect(plan, server.mqtt.clone());
+    assert!(fleet.all_connected(PATIENCE).await);
+
+    server.stop(Signal::KILL).await;
+    eventually(async || (fleet.stats.totals().connected == 0).then_some(())).await;
+    let _server = server.start_again_in_place().await;
+    let mut client = bystander.mqtt().await;
+    eventually(async || {
+        client.publish_acknowledged("/devices/bystander/events", b"still here").await;
+        (fleet.stats.totals().connected == 400).then_some(())
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn small_messages_that_wait_in_memory_pin_no_read_buffer() {
+    let quotas = "[quotas]\nmqtt_messages_per_connection = 1000000\nevents_per_project = 1";
+    let server = Server::with_config(quotas).await;
+    let kilobytes = || {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
+        status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap().parse::<i64>().unwrap()
+    };
+    let mut client = server.device("pump").await.mqtt().await;
+    client.publish_acknowledged("/devices/pump/events", b"the only one within the quota").await;
+    let before = kilobytes();
+    // Each waits for the project's quota. The answer to the ping shows that it came in a read of its own.
+    for _ in 0..5_000 {
+        let waiting = Version::V311.publish("/devices/pump/events", None, b"21.5");
+        assert_eq!(client.exchange(&[&waiting[..], &mqtt::PING].concat()).await, Some(Packet::Pong));
+    }
+    assert!(kilobytes() - before < 5_000 * 4, "{} KB", kilobytes() - before);
+}

@@ -37,7 +37,8 @@ pub(crate) async fn run(args: &Args) -> Result<()> {
 
 async fn restart() -> Result<()> {
     let mut gateway = Weirgate::start(10_000).await?;
-    let fleet = load::connect(&gateway.server, gateway.plan(10_000)).await?;
+    let fleet =
+        load::connect(&gateway.server, Plan { handshakes_at_once: 10_000, ..gateway.plan(10_000) }).await?;
     let start = Instant::now();
     gateway.restart().await?;
     let is_back =

@@ -30,6 +30,7 @@ const BULK_PATIENCE: Duration = Duration::from_secs(180);
 #[command(next_help_heading = HEADING)]
 pub(crate) struct RemoteArgs {
     /// The admin port, such as https://iot.example:8080 [default: the local gateway's]
+    #[allow(rustdoc::bare_urls, reason = "this is the help text")]
     #[arg(long, global = true, env = "WEIRGATE_ENDPOINT", value_name = "URL")]
     pub(crate) endpoint: Option<String>,
     /// An operator's token [default: the local owner's]

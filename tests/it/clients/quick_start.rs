@@ -61,7 +61,8 @@ async fn the_container_runs_the_quick_start_and_keeps_its_data() {
         }
         start --build
         QUICK_START
-        [ "$(docker image inspect --format '{{.Size}}' weirgate)" -lt 30000000 ]
+        # Only an optimized build is that small.
+        [ "${PROFILE:-}" = quick ] || [ "$(docker image inspect --format '{{.Size}}' weirgate)" -lt 30000000 ]
         [ "$(inspect '{{.Config.User}}')" = 65532:65532 ]
         [ "$(docker-compose port weirgate 8080)" = 127.0.0.1:8080 ]
 

@@ -16,8 +16,6 @@ use crate::{Admin, AdminError, Connector, DeviceKey, encode_path};
 
 /// Devices in one call of `:import`.
 const REGISTERING: usize = 1_000;
-/// Handshakes under way at once.
-const CONNECTING: usize = 64;
 /// How long a stopped fleet waits for its last acknowledgements.
 const SETTLE: Duration = Duration::from_secs(10);
 
@@ -60,6 +58,8 @@ pub struct Plan {
     pub has_short_client_ids: bool,
     /// How long a device waits before it connects again.
     pub retry: Duration,
+    /// A few keep a start gentle. As many as there are devices make a storm.
+    pub handshakes_at_once: usize,
 }
 
 /// Dropping it drops its devices' connections.
@@ -99,6 +99,7 @@ impl Plan {
             clock_error: 0,
             has_short_client_ids: false,
             retry: Duration::from_secs(1),
+            handshakes_at_once: 64,
         }
     }
 
@@ -155,10 +156,10 @@ impl Fleet {
         let (stats, phase, mut devices) =
             (Arc::new(Stats::default()), watch::Sender::new(Phase::Connecting), JoinSet::new());
         let shared = Arc::new(Shared {
+            connecting: Semaphore::new(plan.handshakes_at_once),
             plan,
             connector,
             stats: stats.clone(),
-            connecting: Semaphore::new(CONNECTING),
         });
         for index in 0..shared.plan.ids.len() {
             devices.spawn(device::live(shared.clone(), index, phase.subscribe()));
