@@ -82,6 +82,11 @@ impl DataFolder {
         self.cluster_mark().exists()
     }
 
+    /// There from the start of a move into a cluster until its end.
+    pub(crate) fn move_mark(&self) -> PathBuf {
+        self.0.join("moving")
+    }
+
     pub(crate) fn cluster_mark(&self) -> PathBuf {
         self.0.join("cluster")
     }

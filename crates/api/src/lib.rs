@@ -71,8 +71,12 @@ impl Api {
         if let Some(why) = health.cluster.and_then(|cluster| cluster.trouble).filter(|_| path == "/readyz") {
             return Some(error_reply(&Refusal::Unavailable(why)));
         }
-        let status =
-            if health.disk_is_full || health.disk_is_failing { "not acknowledging devices" } else { "ok" };
+        let is_out_of_touch = health.cluster.is_some_and(|cluster| cluster.trouble.is_some());
+        let status = if health.disk_is_full || health.disk_is_failing || is_out_of_touch {
+            "not acknowledging devices"
+        } else {
+            "ok"
+        };
         Some(json_reply(format!("{{\"status\":\"{status}\"}}\n")))
     }
 

@@ -30,6 +30,15 @@ pub(crate) struct Pair {
     /// The id or numId of a gateway in the same registry
     #[arg(long)]
     gateway: String,
+    /// These four are as gcloud has them.
+    #[arg(long, hide = true)]
+    device_registry: Option<String>,
+    #[arg(long, hide = true)]
+    device_region: Option<String>,
+    #[arg(long, hide = true)]
+    gateway_registry: Option<String>,
+    #[arg(long, hide = true)]
+    gateway_region: Option<String>,
 }
 
 impl Verb {
@@ -52,10 +61,32 @@ impl Verb {
 
 impl Pair {
     async fn change(self, remote: &Remote, method: &str, outcome: &str) -> Result<()> {
-        let name = remote.device(self.device.as_str()).await?;
+        let apart = || Exit::Usage.because("a gateway and its devices must be in one registry");
+        let agreed = |one: Option<String>, other: Option<String>| match (one, other) {
+            (Some(one), Some(other)) if one != other => Err(apart()),
+            (one, other) => Ok(one.or(other)),
+        };
+        let region = agreed(self.device_region, self.gateway_region)?;
+        let name = match (agreed(self.device_registry, self.gateway_registry)?, region) {
+            (Some(registry), Some(region)) => {
+                let project = remote.project().await?;
+                format!(
+                    "{project}/locations/{region}/registries/{registry}/devices/{}",
+                    last_id(self.device.as_str())
+                )
+            }
+            (Some(registry), None) => {
+                format!(
+                    "{}/devices/{}",
+                    remote.existing_registry(Some(&registry)).await?,
+                    last_id(self.device.as_str())
+                )
+            }
+            (None, _) => remote.device(self.device.as_str()).await?,
+        };
         let (registry, device, gateway) = (registry_of(&name), last_id(&name), last_id(&self.gateway));
         if self.gateway.contains('/') && registry_of(&self.gateway) != registry {
-            return Err(Exit::Usage.because("a gateway and its devices must be in one registry"));
+            return Err(apart());
         }
         let reply =
             remote.post(registry, method, json!({ "gatewayId": gateway, "deviceId": device })).await?;

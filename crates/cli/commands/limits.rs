@@ -3,7 +3,7 @@ use clap::Subcommand;
 use serde_json::{Value, json};
 
 use super::given;
-use crate::output::{cell, cells};
+use crate::output::{cell, cells, note};
 use crate::remote::{Remote, project_of};
 
 pub(super) const ACTIONS: [&str; 3] = ["deny", "throttle", "observe"];
@@ -67,6 +67,11 @@ impl Verb {
                     }
                     None => (remote.project().await?, agent),
                 };
+                if let Some(id) = agent.as_deref().filter(|agent| !agent.contains('/')) {
+                    note(format_args!(
+                        "This limits what :checkLimits calls {id}. For a device, give --device instead."
+                    ));
+                }
                 let fields = json!({
                     "scope": scope, "dimension": dimension, "window": window, "limit": limit, "action": action,
                     "agent": agent,

@@ -68,6 +68,7 @@ impl Verb {
             Self::Set { quota, limit, action } => {
                 let name = remote.in_project("quotas", &quota).await?;
                 let quota = remote.patch(&name, "", json!({ "limit": limit, "action": action })).await?;
+                remote.note_if_unused(&name).await?;
                 let action =
                     quota["action"].as_str().map(|action| format!(" ({action})")).unwrap_or_default();
                 Ok(remote.out.done(&quota, format_args!("{name} is {}{action}.", quota["limit"]))?)

@@ -8,7 +8,7 @@ use serde_json::Value;
 use weirgate_client::encode_path;
 
 use super::registries::event_topics;
-use crate::exit::Exit;
+use crate::exit::{Exit, status_of};
 use crate::output::{cells, json_line, note, payload, say, str_of};
 use crate::remote::{Remote, last_id};
 use crate::text::parse_duration;
@@ -31,6 +31,11 @@ pub(crate) struct Tail {
 
 impl Tail {
     pub(super) async fn run(self, remote: &Remote) -> Result<()> {
+        if let Some(device) = &self.device {
+            // A token that only consumes may not look, and an id may be in several registries.
+            let found = async { remote.get(&remote.device(device).await?, "?fieldMask=id").await }.await;
+            found.err().filter(|error| status_of(error) == "NOT_FOUND").map_or(Ok(()), Err)?;
+        }
         let (topics, mut watches) = (self.topics(remote).await?, Vec::new());
         for topic in &topics {
             let watch = remote.admin.lines(&format!("{}:watch", encode_path(topic))).await;

@@ -235,7 +235,7 @@ impl Report {
             let mut summary =
                 format!("{verb} {} and {}", counted(created, "device"), counted(registries, "registry"));
             for (count, label) in [
-                (settings, "settings applied"),
+                (settings, if settings == 1 { "setting applied" } else { "settings applied" }),
                 (updated, "updated"),
                 (unchanged, "there already"),
                 (refused, "not imported"),

@@ -1,13 +1,15 @@
 //! From the ids that people type to resource names. What is left out is filled in where only one
 //! thing can be meant, and a whole name is always taken as it is.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use clap::Args;
 use serde_json::Value;
 
 use super::Remote;
 use crate::exit::{Exit, status_of};
-use crate::output::str_of;
+use crate::output::{note, str_of};
 
 const REGISTRY: [&str; 3] = ["projects", "locations", "registries"];
 const FIRST_PROJECT: &str = "default";
@@ -96,6 +98,20 @@ impl Remote {
         Ok(format!("{}/{collection}/{given}", self.project().await?))
     }
 
+    /// A mistyped project is made by whatever is set in it, so that is pointed out.
+    pub(crate) async fn note_if_unused(&self, name: &str) -> Result<()> {
+        let (project, place) = (project_of(name), format!("projects/{}/locations/-", project_of(name)));
+        if self.all(&place, "/registries", "deviceRegistries").await?.is_empty() {
+            let all = self.all("projects", "", "projects").await?;
+            let all: Vec<_> = all.iter().map(|it| str_of(&it["id"])).collect();
+            note(format_args!(
+                "The project {project} has no registry yet. The projects are: {}.",
+                all.join(", ")
+            ));
+        }
+        Ok(())
+    }
+
     /// Those in the given project and region, or in all.
     pub(crate) async fn registries(&self) -> Result<Vec<Value>> {
         let (mut registries, region) = (Vec::new(), self.args.region.as_deref().unwrap_or("-"));
@@ -115,8 +131,12 @@ impl Remote {
         let given = given.or(self.args.registry.as_deref());
         self.find_registry(given).await?.ok_or_else(|| {
             let (which, id) = given.map_or((String::new(), "ID"), |id| (format!(" called {id}"), id));
-            Exit::NotFound
-                .because(format!("there is no registry{which}; `weirgate registries create {id}` makes it"))
+            let places = [("project", &self.args.project), ("region", &self.args.region)];
+            let within: String =
+                places.iter().filter_map(|(noun, id)| Some(format!(" in {noun} {}", id.as_ref()?))).collect();
+            Exit::NotFound.because(format!(
+                "there is no registry{which}{within}; `weirgate registries create {id}` makes it"
+            ))
         })
     }
 
@@ -139,13 +159,24 @@ impl Remote {
         if names.len() > 1 { Err(ambiguous(&names, "registry")) } else { Ok(names.pop()) }
     }
 
-    /// The name of a registry that need not exist.
+    /// The name of a registry that need not exist. With no `--region`, it goes where the project's others are.
     pub(crate) async fn new_registry(&self, given: &str) -> Result<String> {
         if is_whole(given, &REGISTRY)? {
             return Ok(given.to_owned());
         }
-        let region = self.args.region.as_deref().unwrap_or(DEFAULT_REGION);
-        Ok(format!("{}/locations/{region}/registries/{given}", self.project().await?))
+        let (project, mut regions) = (self.project().await?, BTreeSet::from_iter(self.args.region.clone()));
+        if regions.is_empty() {
+            let others =
+                self.all(&format!("{project}/locations/-"), "/registries", "deviceRegistries").await?;
+            regions.extend(
+                others.iter().filter_map(|it| Some(str_of(&it["name"]).split('/').nth(3)?.to_owned())),
+            );
+        }
+        match &Vec::from_iter(regions)[..] {
+            [] => Ok(format!("{project}/locations/{DEFAULT_REGION}/registries/{given}")),
+            [region] => Ok(format!("{project}/locations/{region}/registries/{given}")),
+            several => Err(ambiguous(several, "region")),
+        }
     }
 
     /// With no `--registry`, an id that only one registry has means that device.

@@ -20,7 +20,7 @@ use crate::text::read_text;
 
 const AUTHORITY: &str = "secrets/authority";
 const OWNER_TOKEN: &str = "secrets/owner-token";
-/// Stored with a single node's data, so that a move is never made twice.
+/// Names one move, in the database and in the folder, so that a start that was cut short can finish it.
 const MOVED_IN: &str = "moved-in";
 /// Engines that start beside the node need this long for their first elections.
 const START_PATIENCE: Duration = Duration::from_secs(30);
@@ -37,6 +37,13 @@ pub(super) async fn prepare(
         anyhow!("cannot use PostgreSQL at {}: {error}", without_secrets(&cluster.postgres))
     })?;
     let engines = Engines::new(connect_to_nats(cluster, config).await?, store).await?;
+    // A wrong database would otherwise make an empty gateway that devices trust.
+    ensure!(
+        read_if_present(&folder.cluster_mark())?.is_none_or(|name| name == engines.name),
+        "{} belongs to another cluster than the one at {}; check the database's name, or give another --data-dir",
+        folder.0.display(),
+        without_secrets(&cluster.postgres)
+    );
     if folder.registry().exists() {
         move_in(&engines, folder, config).await?;
     }
@@ -131,18 +138,24 @@ async fn connect_to_nats(cluster: &ClusterConfig, config: &Config) -> Result<asy
         .saturating_add(MESSAGE_OVERHEAD)
         .max(1 << 20);
     ensure!(nats.max_payload() as u64 >= needed, "NATS must have max_payload set to at least {needed}");
-    ensure!(nats.server_info().jetstream, "NATS must have JetStream on");
+    ensure!(
+        nats.server_info().jetstream,
+        "NATS at {} has JetStream off; start it with -js",
+        names.join(", ")
+    );
     Ok(nats)
 }
 
 /// The files stay, in a folder of their own.
 async fn move_in(engines: &Engines, folder: &DataFolder, config: &Config) -> Result<()> {
-    let authority = read_authority(folder)?;
+    let (authority, mark) = (read_authority(folder)?, folder.move_mark());
     match engines.store.document(AUTHORITY).await? {
         None => {
             tracing::info!("moving this node's data into the cluster");
             let gateway = open_gateway(folder, config).await?;
-            let mut documents = vec![(AUTHORITY.to_owned(), authority), (MOVED_IN.to_owned(), String::new())];
+            let this_move = fastrand::u64(..).to_string();
+            replace_file(&mark, this_move.as_bytes(), 0o644)?;
+            let mut documents = vec![(AUTHORITY.to_owned(), authority), (MOVED_IN.to_owned(), this_move)];
             documents.extend(
                 read_if_present(&folder.token_file())?
                     .map(|it| (OWNER_TOKEN.to_owned(), it.trim().to_owned())),
@@ -153,7 +166,7 @@ async fn move_in(engines: &Engines, folder: &DataFolder, config: &Config) -> Res
                 .map_err(with_cause)
                 .context("cannot move the data into the cluster; it stays as it was")?;
         }
-        Some(shared) if shared == authority && engines.store.document(MOVED_IN).await?.is_some() => {}
+        Some(_) if mark.exists() && engines.store.document(MOVED_IN).await? == read_if_present(&mark)? => {}
         Some(_) => bail!(
             "{} holds a single node's data, which can move only into a new, empty database; to join without it, give another --data-dir",
             folder.0.display()
@@ -167,6 +180,7 @@ async fn move_in(engines: &Engines, folder: &DataFolder, config: &Config) -> Res
             std::fs::rename(folder.0.join(name), aside.join(name))?;
         }
     }
+    std::fs::remove_file(mark)?;
     tracing::info!(old_files = %aside.display(), "the data is in the cluster");
     Ok(())
 }

@@ -89,7 +89,11 @@ async fn serve(config: Config, opened: &OnceLock<Arc<Gateway>>) -> Result<()> {
     let certificates = Certificates::open(&folder, &config)?;
     let gateway = match &engines {
         Some(engines) => cluster::join(engines, &config).await?,
-        None => open_gateway(&folder, &config).await?,
+        None => {
+            // Whatever an unfinished move has copied is out of date from here on.
+            let _ = std::fs::remove_file(folder.move_mark());
+            open_gateway(&folder, &config).await?
+        }
     };
     opened.get_or_init(|| gateway.clone());
     let token = folder.owner_token()?.map_or_else(|| folder.new_owner_token(), Ok)?;

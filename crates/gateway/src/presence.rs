@@ -46,7 +46,7 @@ impl Gateway {
                 if places_freed == 0
                     && !self
                         .has_place(device, &mut shared.locations[place], now.instant)
-                        .ok_or(Self::UNLEASED)?
+                        .ok_or_else(|| self.unleased())?
                 {
                     return Err(Exceeded::size(Quota::MqttConnectionsPerProject, limit).into());
                 }
@@ -58,7 +58,7 @@ impl Gateway {
                 let charge = Charge::new(Operation::MqttConnect, 0);
                 observed = match self
                     .admit(Payer::device(device), limits, &charge, ledgers, now.instant)
-                    .ok_or(Self::UNLEASED)?
+                    .ok_or_else(|| self.unleased())?
                 {
                     Verdict::Admit(observed) => observed,
                     Verdict::Wait(exceeded) | Verdict::Refuse(exceeded) => return Err(exceeded.into()),

@@ -12,7 +12,7 @@ pub enum Refusal {
     #[error(transparent)]
     Token(#[from] TokenError),
     #[error(
-        "{0} is not a device's name. Use projects/PROJECT/locations/LOCATION/registries/REGISTRY/devices/DEVICE."
+        "{0} is not a device's name. Use projects/PROJECT/locations/LOCATION/registries/REGISTRY/devices/DEVICE. An MQTT application gives projects/PROJECT/topics/TOPIC as its user name instead."
     )]
     NotADeviceName(String),
     /// All that a caller learns of the next five, so that an unknown device looks like a wrong key.
@@ -278,7 +278,7 @@ impl From<weirgate_registry::Error> for Refusal {
     /// A cluster's database may be away for minutes. That is logged once, by whatever watches it.
     fn from(error: weirgate_registry::Error) -> Self {
         if error.is_unreachable() {
-            Self::Unavailable("the registry's database does not answer")
+            Self::Unavailable("PostgreSQL does not answer")
         } else {
             Self::internal(error)
         }

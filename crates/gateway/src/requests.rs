@@ -89,7 +89,7 @@ impl Request<'_> {
                     }
                     Err(Setback::Busy(_, wait)) => wait,
                     Err(Setback::Unleased) if now.instant > arrived.instant + PATIENCE / 5 => {
-                        return Err(Gateway::UNLEASED);
+                        return Err(self.gateway.unleased());
                     }
                     Err(Setback::Unleased) => {
                         Box::pin(

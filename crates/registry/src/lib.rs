@@ -48,8 +48,15 @@ pub enum Error {
     NewerFormat(i64),
     #[error("a row of the registry is damaged: {0}")]
     Damaged(#[from] serde_json::Error),
-    #[error(transparent)]
-    Sql(#[from] sqlx::Error),
+    /// Without the line of the server's own source that sqlx adds.
+    #[error("{}", .0.as_database_error().map_or_else(|| .0.to_string(), |error| error.message().to_owned()))]
+    Sql(sqlx::Error),
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        Self::Sql(error)
+    }
 }
 
 impl Error {

@@ -39,6 +39,14 @@ async fn what_is_left_out_is_filled_in_only_where_one_thing_can_be_meant() {
     server.run("devices list --registry shed").await.gives(4, &["weirgate registries create shed"]);
     server.run("quotas list").await.gives(2, &["--project: farm, other"]);
     server.run("quotas list --registry barn").await.ok();
+
+    server.run("registries create north-1 --project abroad --region north").await.ok();
+    server.run("registries create north-2 --project abroad").await.gives(0, &["locations/north/"]);
+    server.run("registries create south-1 --project abroad --region south").await.ok();
+    server.run("registries create third --project abroad").await.gives(2, &["--region: north, south"]);
+    server.run("devices list --project fram").await.gives(4, &["no registry in project fram"]);
+    server.run("quotas set events_per_project 5 --project fram").await.gives(0, &["no registry yet", "farm"]);
+    server.run("tail --device pmup --registry barn").await.gives(4, &["pmup"]);
 }
 
 #[tokio::test]

@@ -166,7 +166,7 @@ async fn engines_that_die_lose_nothing_and_are_taken_up_again() {
     let metrics = async || cluster.nodes[0].admin.metrics().await;
     eventually(async || metrics().await.contains("\nweirgate_cluster_postgres_up 0").then_some(())).await;
     load.goes_on("PostgreSQL down").await;
-    assert_refused(cluster.nodes[0].admin.get(&device_name("pump-0")).await, "UNAVAILABLE", "Try again");
+    assert_refused(cluster.nodes[0].admin.get(&device_name("pump-0")).await, "UNAVAILABLE", "PostgreSQL");
     cluster.engines.postgres.start_again().await.unwrap();
     cluster.until_whole().await;
     cluster.nodes[1].device("newcomer").await;

@@ -131,8 +131,19 @@ async fn a_single_nodes_data_moves_into_an_empty_cluster_whole() {
     first.stop(Signal::TERM).await;
     std::fs::write(first.path("weirgate.toml"), "").unwrap();
     assert!(refusal_to_start(first.folder.path()).await.contains("belongs to a node of a cluster"));
-    let mut other = Server::start().await;
-    other.stop(Signal::TERM).await;
-    std::fs::write(other.path("weirgate.toml"), engines.section()).unwrap();
-    assert!(refusal_to_start(other.folder.path()).await.contains("only into a new, empty database"));
+    let others = Engines::start(1).await;
+    std::fs::write(first.path("weirgate.toml"), others.section()).unwrap();
+    assert!(refusal_to_start(first.folder.path()).await.contains("belongs to another cluster"));
+
+    // Going back works, and a second move would drop what has happened since.
+    for name in ["topics", "registry.sqlite"] {
+        std::fs::rename(first.path("data/before-cluster").join(name), first.path("data").join(name)).unwrap();
+    }
+    std::fs::remove_file(first.path("data/cluster")).unwrap();
+    std::fs::write(first.path("weirgate.toml"), "").unwrap();
+    let mut single = first.start_again().await;
+    assert_eq!(payloads(&single.drain("events").await), ["unread"]);
+    single.stop(Signal::TERM).await;
+    std::fs::write(single.path("weirgate.toml"), engines.section()).unwrap();
+    assert!(refusal_to_start(single.folder.path()).await.contains("only into a new, empty database"));
 }

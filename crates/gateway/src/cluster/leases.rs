@@ -112,8 +112,14 @@ impl Cluster {
 }
 
 impl Gateway {
-    pub(crate) const UNLEASED: Refusal =
-        Refusal::Unavailable("this node is waiting for its share of a quota from the rest of the cluster");
+    /// What to say when a share has not come. An engine that is away is the likeliest cause.
+    pub(crate) fn unleased(&self) -> Refusal {
+        let cause =
+            self.cluster.as_ref().and_then(|cluster| cluster.standing.suspicion(self.clock.now().instant));
+        Refusal::Unavailable(
+            cause.unwrap_or("this node is waiting for its share of a quota from the rest of the cluster"),
+        )
+    }
 
     /// `None`, with nothing charged, if this node must lease a share first. It has then asked for it.
     pub(crate) fn admit(
@@ -135,7 +141,7 @@ impl Gateway {
     /// Repeats `attempt` while it gives `None` for lack of a share.
     pub(crate) async fn when_leased<T>(&self, mut attempt: impl FnMut() -> Option<T>) -> Result<T, Refusal> {
         let Some(Cluster { leases, standing, .. }) = &self.cluster else {
-            return attempt().ok_or(Self::UNLEASED);
+            return attempt().ok_or_else(|| self.unleased());
         };
         let start = self.clock.now().instant;
         loop {
@@ -145,7 +151,7 @@ impl Gateway {
             }
             let now = self.clock.now().instant;
             if now > start + CALL_PATIENCE || standing.member().is_none() {
-                return Err(standing.trouble(now).map_or(Self::UNLEASED, Refusal::Unavailable));
+                return Err(self.unleased());
             }
             let _ = Box::pin(tokio::time::timeout(AFTER_FAILURE / 2, round_ended)).await;
         }
@@ -266,7 +272,7 @@ impl Gateway {
         may_ask_again: bool,
     ) -> Result<Vec<(Key, Vec<Want>)>, Refusal> {
         let _alone = cluster.leases.settling.lock().await;
-        let member = cluster.standing.member().ok_or(Self::UNLEASED)?;
+        let member = cluster.standing.member().ok_or_else(|| self.unleased())?;
         let store = async {
             let (mut book, mut stored) = (self.store.open_leases().await?, HashMap::<_, Vec<_>>::new());
             let subjects: Vec<_> = moves.iter().map(|(key, _)| key.digest()).collect();
@@ -286,7 +292,7 @@ impl Gateway {
             book.close(member, &leases, now.unix).await?;
             Ok::<_, Refusal>(grants)
         };
-        let grants = tokio::time::timeout(ROUND_TIME, store).await.map_err(|_| Self::UNLEASED)??;
+        let grants = tokio::time::timeout(ROUND_TIME, store).await.map_err(|_| self.unleased())??;
 
         let mut short = Vec::new();
         for ((key, Moves { mut wants, .. }), mut grants) in moves.into_iter().zip(grants) {

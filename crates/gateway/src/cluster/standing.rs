@@ -83,6 +83,14 @@ impl Standing {
             }))
     }
 
+    /// What may be about to become [`trouble`](Self::trouble).
+    pub(super) fn suspicion(&self, now: Instant) -> Option<&'static str> {
+        let is_late = |time| since(time, now) > LEASE_LASTS / 3;
+        self.trouble(now)
+            .or(is_late(&self.postgres).then_some(NO_POSTGRES))
+            .or(is_late(&self.echo).then_some(NO_NATS))
+    }
+
     pub(crate) fn has_postgres(&self, now: Instant) -> bool {
         since(&self.postgres, now) < LEASE_LASTS
     }

@@ -9,7 +9,7 @@ use super::{Effect, Fault, Member, Session, Step, Turn, find_member};
 use crate::activity::{EventType, Note, Outcome};
 use crate::ingest::{Setback, lease_wait};
 use crate::pulse::STALL;
-use crate::{Gateway, MessageKind, Now, Refusal, Stored, Upload};
+use crate::{MessageKind, Now, Refusal, Stored, Upload};
 
 /// A held message is tried at least this often, so that a raised limit takes effect.
 const LONGEST_HOLD: Duration = Duration::from_secs(1);
@@ -74,8 +74,8 @@ impl Session {
                     // As short a delay as any network's, which excuses nothing.
                     waited if waited < STALL / 2 => return Step::Hold(now.instant + lease_wait(waited)),
                     // The head of a line has waited for its turn, not for the lease.
-                    _ if self.turn.is_some() => break (Gateway::UNLEASED, STALL / 20),
-                    waited => break (Gateway::UNLEASED, lease_wait(waited)),
+                    _ if self.turn.is_some() => break (self.gateway.unleased(), STALL / 20),
+                    waited => break (self.gateway.unleased(), lease_wait(waited)),
                 },
                 Err(Setback::Refuse(refusal)) => {
                     self.gateway.count_refused(actor, upload.user, &refusal, now);

@@ -53,6 +53,7 @@ pub(super) struct CursorDocument {
 
 #[derive(Deserialize)]
 struct ConsumerInfo {
+    config: Start,
     delivered: Place,
     ack_floor: Place,
     num_ack_pending: u64,
@@ -64,9 +65,17 @@ struct Place {
     stream_seq: u64,
 }
 
+#[derive(Deserialize)]
+struct Start {
+    #[serde(default)]
+    opt_start_seq: u64,
+}
+
 impl ConsumerInfo {
     fn oldest(&self) -> u64 {
-        1 + if self.num_ack_pending == 0 { self.delivered.stream_seq } else { self.ack_floor.stream_seq }
+        let done = if self.num_ack_pending == 0 { &self.delivered } else { &self.ack_floor };
+        // Until its first acknowledgement, the floor is zero wherever the consumer started.
+        (done.stream_seq + 1).max(self.config.opt_start_seq)
     }
 }
 
