@@ -83,7 +83,7 @@ impl Server {
         Ok(Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32)
     }
 
-    /// `VmRSS` for now, or `VmHWM` for the peak.
+    /// `VmRSS` for the present size, or `VmHWM` for the peak.
     pub(crate) fn kilobytes(&self, field: &str) -> Result<f64> {
         let status = std::fs::read_to_string(self.proc("status"))?;
         let line = status.lines().find(|line| line.starts_with(field)).context("the server has died")?;
