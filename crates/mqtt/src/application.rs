@@ -149,7 +149,7 @@ impl ApplicationLink {
     }
 
     /// A message that matches no filter, or goes at QoS 0, is finished at once.
-    fn send(&mut self, Delivery { ack_id, message }: Delivery, output: &mut Output) {
+    fn send(&mut self, Delivery { ack_id, message, .. }: Delivery, output: &mut Output) {
         let (device, kind, subfolder) = describe(&message);
         let levels = ["", "devices", device, kind]
             .into_iter()

@@ -132,7 +132,8 @@ impl Topics {
         self.remove_if_unused(&topic).await
     }
 
-    /// A topic's only subscription starts at its oldest message; further ones start at the present.
+    /// A topic's first subscription starts at its oldest message, and further ones at the present.
+    /// MQTT sessions do not count against a subscription that is none.
     pub async fn create_subscription(
         &self,
         topic: &Arc<Topic>,
@@ -142,15 +143,17 @@ impl Topics {
         if self.subscription(&settings.name).is_some() {
             return Err(Error::Exists);
         }
-        let is_only = self.subscriptions_of(topic).is_empty();
+        let is_session = settings.mqtt_filters.is_some();
+        let comes_before = |other: &Arc<Subscription>| is_session || other.settings().mqtt_filters.is_none();
+        let is_first = !self.subscriptions_of(topic).iter().any(comes_before);
         let subscription = match (&self.backend, &topic.home) {
             (Backend::Embedded(store), Home::Log(log)) if !self.is_deleted(topic) => Subscription::on_log(
                 topic.clone(),
-                store.create_cursor(log.clone(), settings, is_only).await?,
+                store.create_cursor(log.clone(), settings, is_first).await?,
             ),
             (Backend::JetStream(store), Home::Stream(stream)) if !self.is_deleted(topic) => {
                 store.fit_retention(topic, settings.retention).await?;
-                let cursor = jetstream::Cursor::create(stream.clone(), settings, is_only).await?;
+                let cursor = jetstream::Cursor::create(stream.clone(), settings, is_first).await?;
                 Subscription::on_stream(topic.clone(), cursor)
             }
             _ => return Err(Error::Gone),

@@ -23,6 +23,8 @@ pub struct Terms {
 pub struct Delivery {
     pub ack_id: AckId,
     pub message: Message,
+    /// Whether the subscription may have given this message to a consumer before.
+    pub is_redelivery: bool,
 }
 
 /// One of the readers that share a subscription.

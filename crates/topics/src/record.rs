@@ -26,7 +26,7 @@ pub(crate) struct Header {
 /// What a new message consists of.
 pub(crate) struct Draft<'a> {
     pub(crate) shared: &'a Attributes,
-    pub(crate) own: &'a [(Attribute, &'a str)],
+    pub(crate) own: &'a [(Attribute<'a>, &'a str)],
     pub(crate) payload: &'a [u8],
 }
 
@@ -81,6 +81,6 @@ impl Header {
     pub(crate) fn message(&self, mut record: Bytes) -> Message {
         record.advance(HEADER);
         let attributes = record.split_to(self.attributes);
-        Message { number: self.number, time: self.time, attributes, payload: record }
+        Message { id: self.number, number: self.number, time: self.time, attributes, payload: record }
     }
 }

@@ -24,6 +24,9 @@ pub struct SubscriptionSettings {
     pub push: Option<Push>,
     /// The filters and their QoS, if this is the session of an MQTT application.
     pub mqtt_filters: Option<BTreeMap<String, u8>>,
+    /// Stands for the operator token that made it. `None` if that was the owner's, or is not known.
+    #[serde(default)]
+    pub creator: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -41,7 +41,7 @@ impl Topic {
     pub fn append(
         &self,
         shared: &Attributes,
-        own: &[(Attribute, &str)],
+        own: &[(Attribute<'_>, &str)],
         payload: &[u8],
         now: UnixMicros,
     ) -> Option<Receipt> {

@@ -18,7 +18,7 @@ fn write_message(message: Message) -> pubsub::PubsubMessage {
             .attributes()
             .map(|(attribute, value)| (attribute.name().to_owned(), value.to_owned()))
             .collect(),
-        message_id: message.number.to_string(),
+        message_id: message.id.to_string(),
         publish_time: Some(to_timestamp(message.time)),
         ordering_key: String::new(),
         data: message.payload,
@@ -26,7 +26,7 @@ fn write_message(message: Message) -> pubsub::PubsubMessage {
 }
 
 fn write_deliveries(deliveries: Vec<Delivery>) -> Vec<pubsub::ReceivedMessage> {
-    let write = |Delivery { ack_id, message }| pubsub::ReceivedMessage {
+    let write = |Delivery { ack_id, message, .. }| pubsub::ReceivedMessage {
         ack_id: ack_id.to_string(),
         message: Some(write_message(message)),
         delivery_attempt: 0,

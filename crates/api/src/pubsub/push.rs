@@ -108,7 +108,7 @@ impl<'a> Pusher<'a> {
     /// A message that fails is put off and the others go on, so one that always fails stops nothing.
     async fn push_in_order(&self, lane: Vec<Delivery>) {
         let (subscription, mut failing_since) = (&self.consumer.subscription, None::<Instant>);
-        for Delivery { ack_id, message } in lane {
+        for Delivery { ack_id, message, .. } in lane {
             if let Some(since) = failing_since {
                 tokio::time::sleep(backoff(since.elapsed())).await;
             }

@@ -157,6 +157,7 @@ impl Gateway {
                 labels,
                 push,
                 mqtt_filters: None,
+                creator: None,
             };
             self.add_subscription(&topic, settings).await
         };

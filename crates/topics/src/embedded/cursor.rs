@@ -41,6 +41,8 @@ pub(crate) struct State {
     pub(crate) leases: BTreeMap<u64, Lease>,
     /// No lease ends before this.
     pub(crate) earliest_deadline: Option<Instant>,
+    /// No message from this number on has been leased.
+    pub(crate) undelivered: u64,
     expired: u64,
     revision: u64,
     pub(crate) deleted: bool,
@@ -80,6 +82,7 @@ impl Cursor {
             unacknowledged,
             leases: BTreeMap::new(),
             earliest_deadline: None,
+            undelivered: 0,
             expired,
             revision: 0,
             deleted: false,

@@ -84,7 +84,10 @@ impl Reader {
                         self.flow.hold(message.size());
                         let lease = Lease { deadline, size: message.size(), holder: self.flow.clone() };
                         state.leases.insert(message.number, lease);
+                        let is_redelivery = message.number < state.undelivered;
+                        state.undelivered = state.undelivered.max(message.number + 1);
                         deliveries.push(Delivery {
+                            is_redelivery,
                             ack_id: AckId { epoch, number: message.number, delivery: 0 },
                             message,
                         });

@@ -54,11 +54,22 @@ struct OpenRequest {
     gives_up: Instant,
 }
 
-/// A delivery's id and time, from `$JS.ACK.stream.consumer.count.place.delivery.nanoseconds.pending`.
-fn read_reply(epoch: u32, message: &async_nats::Message) -> Option<(AckId, i64)> {
+/// What JetStream says of one delivery.
+struct Reply {
+    ack_id: AckId,
+    time: i64,
+    is_redelivery: bool,
+}
+
+/// Reads `$JS.ACK.stream.consumer.count.place.delivery.nanoseconds.pending`.
+fn read_reply(epoch: u32, message: &async_nats::Message) -> Option<Reply> {
     let mut numbers = message.reply.as_ref()?.rsplit('.').skip(1).map(|text| text.parse::<u64>().ok());
-    let (nanoseconds, delivery, number) = (numbers.next()??, numbers.next()??, numbers.next()??);
-    Some((AckId { epoch, number, delivery }, (nanoseconds / 1_000) as i64))
+    let nanoseconds = numbers.next()??;
+    let delivery = numbers.next()??;
+    let number = numbers.next()??;
+    let count = numbers.next()??;
+    let ack_id = AckId { epoch, number, delivery };
+    Some(Reply { ack_id, time: (nanoseconds / 1_000) as i64, is_redelivery: count > 1 })
 }
 
 impl Reader {
@@ -155,7 +166,7 @@ impl Reader {
                 Some(message) = inbox.next() => message,
                 () = &mut too_late => return Err(unreachable("no answer in time")),
             };
-            let Some((ack_id, time)) = read_reply(open.epoch, &message) else {
+            let Some(Reply { ack_id, time, is_redelivery }) = read_reply(open.epoch, &message) else {
                 if message.status == Some(StatusCode::NO_RESPONDERS) {
                     return Err(unreachable("no server leads the subscription"));
                 }
@@ -171,7 +182,7 @@ impl Reader {
                 state.last_read = (ack_id.number, ack_id.delivery);
             }
             pull.usual_size = message.size().max(pull.usual_size - pull.usual_size / 8);
-            pull.gathered.push_back((Delivery { ack_id, message }, Instant::now()));
+            pull.gathered.push_back((Delivery { ack_id, message, is_redelivery }, Instant::now()));
         }
         pull.open = None;
         Ok(())
@@ -195,7 +206,9 @@ impl Drop for Reader {
             runtime.spawn(tokio::time::timeout(PATIENCE, async move {
                 let _ = inbox.drain().await;
                 while let Some(message) = inbox.next().await {
-                    read_reply(open.epoch, &message).inspect(|(id, _)| cursor.extend(&[*id], Duration::ZERO));
+                    if let Some(reply) = read_reply(open.epoch, &message) {
+                        cursor.extend(&[reply.ack_id], Duration::ZERO);
+                    }
                 }
             }));
         }

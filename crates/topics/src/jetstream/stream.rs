@@ -135,7 +135,7 @@ impl Stream {
         let length = bytes.try_get_u32_le().ok().filter(|&length| length as usize <= bytes.len());
         let attributes = bytes.split_to(length.ok_or_else(damaged)? as usize);
         let time = if kept_time == 0 { stored_at } else { kept_time };
-        Ok(Message { number: self.base + place, time, attributes, payload: bytes })
+        Ok(Message { id: self.base + place, number: self.base + place, time, attributes, payload: bytes })
     }
 
     /// `None` if that message has expired.
