@@ -83,7 +83,7 @@ async fn agree_on_owner_token(store: &Store, folder: &DataFolder) -> Result<()> 
             store.add_document(OWNER_TOKEN, &own.map_or_else(weirgate_gateway::new_secret, Ok)?).await?
         }
         (Some(_), Some(own)) if agreed.as_ref().is_some_and(|agreed| *agreed != own) => {
-            store.update_document(OWNER_TOKEN, None, &own).await.map(|()| own)?
+            store.update_document(OWNER_TOKEN, None, &own).await.map(|_| own)?
         }
         (Some(shared), _) => shared,
     };

@@ -1,9 +1,11 @@
 //! The latest configs and states of each device.
 
+use std::collections::HashMap;
+
 use sqlx::Row as _;
 use sqlx::any::AnyRow;
 
-use crate::sql::{Parameter, Statement, for_rows, keep_newest};
+use crate::sql::{Parameter, Statement, chunks, for_rows, keep_newest, unsigned};
 use crate::{Error, Store, Version};
 
 impl Version {
@@ -31,6 +33,24 @@ impl Store {
 
     pub async fn add_config(&self, device: u64, config: &Version, keep: u64) -> Result<(), Error> {
         self.add_versions("configs", &[(device, config.clone())], keep).await
+    }
+
+    /// The last config version that a deleted device had under each of those `names` that has one.
+    pub async fn config_versions_of_deleted(&self, names: &[String]) -> Result<HashMap<String, u64>, Error> {
+        let rows: Vec<_> = names.iter().map(|name| [name.into()]).collect();
+        let mut found = HashMap::new();
+        for chunk in chunks(&rows) {
+            let statement = Statement::new("SELECT name, config_version FROM deleted_devices WHERE name IN ({rows})");
+            let read = |row: &AnyRow| Ok((row.try_get(0)?, unsigned(row, 1)?));
+            found.extend(statement.with_rows(chunk).map(&self.readers, read).await?);
+        }
+        Ok(found)
+    }
+
+    /// The highest config version of any device that is below `limit`.
+    pub async fn highest_config_version(&self, limit: u64) -> Result<u64, Error> {
+        let statement = Statement::new("SELECT COALESCE(MAX(number), 0) FROM configs WHERE number < $1").with(limit);
+        Ok(statement.map(&self.readers, |row| unsigned(row, 0)).await?.pop().unwrap_or_default())
     }
 
     /// Skips the states that are stored already, and those of devices deleted since.

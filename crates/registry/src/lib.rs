@@ -7,14 +7,17 @@
 mod activity;
 mod bulk;
 mod cluster;
+mod counters;
 mod devices;
 mod history;
+mod inspect;
 mod model;
 mod projects;
 mod registries;
 mod schema;
 mod sql;
 mod usage;
+mod wall_clock;
 
 use std::path::Path;
 use std::time::Duration;
@@ -25,7 +28,9 @@ use sqlx::{AnyConnection, AnyPool, Connection as _};
 pub use activity::{ActivityQuery, ActivityRow};
 pub use bulk::DeviceWrite;
 pub use cluster::{Change, Lease, LeaseBook, Lock, LockGuard, Node, NodeId};
+pub use counters::Counter;
 pub use devices::{Detail, DeviceFilter, Page};
+pub use inspect::Summary;
 pub use model::*;
 pub use usage::{LongUsage, Ranking, UsageKey, UsageRow};
 
@@ -48,6 +53,8 @@ pub enum Error {
     NewerFormat(i64),
     #[error("a row of the registry is damaged: {0}")]
     Damaged(#[from] serde_json::Error),
+    #[error("{0}")]
+    Corrupt(String),
     /// Without the line of the server's own source that sqlx adds.
     #[error("{}", .0.as_database_error().map_or_else(|| .0.to_string(), |error| error.message().to_owned()))]
     Sql(sqlx::Error),
@@ -60,6 +67,18 @@ impl From<sqlx::Error> for Error {
 }
 
 impl Error {
+    /// Whether SQLite found its disk full, failing or read-only.
+    pub fn is_unwritable(&self) -> bool {
+        const READ_ONLY: u32 = 8;
+        const IO_ERROR: u32 = 10;
+        const FULL: u32 = 13;
+        const CANNOT_OPEN: u32 = 14;
+        let Self::Sql(sqlx::Error::Database(error)) = self else { return false };
+        // PostgreSQL's codes have five characters, and the low byte of one of SQLite's is its kind.
+        let code = error.code().filter(|code| code.len() < 5).and_then(|code| code.parse::<u32>().ok());
+        code.is_some_and(|code| matches!(code & 0xff, READ_ONLY | IO_ERROR | FULL | CANNOT_OPEN))
+    }
+
     /// Whether the connection failed, or the server is stopping or starting.
     pub fn is_unreachable(&self) -> bool {
         match self {
@@ -81,20 +100,22 @@ impl Store {
             // There is no connection to lose, only a disk to wait for.
             let options = options.acquire_timeout(Duration::from_secs(86_400));
             options.idle_timeout(None).max_lifetime(None).after_connect(move |connection, _| {
-                // The container has no folder for temporary files.
-                let pragmas = sqlx::AssertSqlSafe(format!(
-                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; \
-                     PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = 16777216; PRAGMA cache_size = -{cache_kilobytes}"
-                ));
-                Box::pin(async move { sqlx::Executor::execute(connection, pragmas).await.map(drop) })
+                Box::pin(configure_sqlite(connection, cache_kilobytes))
             })
         };
+        // A pool would hide why it cannot connect, and try for ever. While this connection is open, the
+        // pool's find the side files there.
+        let mut first = AnyConnection::connect(&url).await?;
+        configure_sqlite(&mut first, 256).await?;
+        sqlx::Executor::execute(&mut first, "SELECT COUNT(*) FROM sqlite_schema").await?;
         // A reader's cache is emptied by every write, so a large one would only cost memory.
         let store = Self {
             writer: pool(1, 2_000).connect(&url).await?,
-            readers: pool(3, 256).connect_lazy(&url)?,
+            // All are opened now, since none can be once the disk takes no writes.
+            readers: pool(3, 256).min_connections(3).connect(&url).await?,
             is_shared: false,
         };
+        first.close().await?;
         store.migrate(Some(path)).await?;
         Ok(store)
     }
@@ -142,6 +163,15 @@ impl Store {
     async fn begin(&self) -> Result<sql::Transaction, Error> {
         Ok(self.writer.begin_with(if self.is_shared { "BEGIN" } else { "BEGIN IMMEDIATE" }).await?)
     }
+}
+
+async fn configure_sqlite(connection: &mut AnyConnection, cache_kilobytes: u32) -> Result<(), sqlx::Error> {
+    // The container has no folder for temporary files.
+    let pragmas = sqlx::AssertSqlSafe(format!(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; \
+         PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = 16777216; PRAGMA cache_size = -{cache_kilobytes}"
+    ));
+    sqlx::Executor::execute(connection, pragmas).await.map(drop)
 }
 
 fn sqlite_url(path: &Path, mode: &str) -> String {

@@ -7,10 +7,16 @@ use sqlx::{Executor as _, Row as _};
 use crate::sql::Statement;
 use crate::{Error, Lock, Store};
 
+/// Statements for both databases, and then those for one alone.
+struct Migration {
+    both: &'static str,
+    sqlite: &'static str,
+    postgres: &'static str,
+}
+
 /// In SQLite an `INTEGER PRIMARY KEY` has 64 bits, and is the row itself rather than an index to it.
-/// Each entry has a part for both databases, and one for PostgreSQL alone.
-const MIGRATIONS: &[(&str, &str)] = &[(
-    "
+const MIGRATIONS: &[Migration] = &[Migration {
+    both: "
     CREATE TABLE projects (id TEXT PRIMARY KEY, settings TEXT NOT NULL);
     CREATE TABLE tokens (
         project TEXT NOT NULL REFERENCES projects, name TEXT NOT NULL, token TEXT NOT NULL,
@@ -57,7 +63,8 @@ const MIGRATIONS: &[(&str, &str)] = &[(
         time BIGINT NOT NULL, amounts TEXT NOT NULL, PRIMARY KEY (project, kind, name, limit_number));
     CREATE INDEX long_usage_by_age ON long_usage (time);
 ",
-    "
+    sqlite: "",
+    postgres: "
     ALTER TABLE activity DROP CONSTRAINT activity_pkey, ADD PRIMARY KEY (history, number);
     DROP INDEX activity_by_history, statuses_online;
     CREATE INDEX activity_by_age ON activity (number);
@@ -93,7 +100,43 @@ const MIGRATIONS: &[(&str, &str)] = &[(
     CREATE TRIGGER noted AFTER INSERT ON configs
         FOR EACH ROW WHEN (NEW.number > 1) EXECUTE FUNCTION note_change('config', 'device');
 ",
-)];
+}, Migration {
+    both: "
+    CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL);
+    CREATE TABLE wall_clock (period INTEGER PRIMARY KEY, earliest BIGINT NOT NULL);
+    CREATE TABLE deleted_devices (name TEXT PRIMARY KEY, config_version BIGINT NOT NULL);
+",
+    // A device that is added or deleted also updates its registry's count.
+    sqlite: "
+    CREATE TABLE revision (number BIGINT NOT NULL);
+    INSERT INTO revision VALUES (1);
+    CREATE TRIGGER projects_insert AFTER INSERT ON projects
+        BEGIN UPDATE revision SET number = number + 1; END;
+    CREATE TRIGGER projects_update AFTER UPDATE ON projects
+        BEGIN UPDATE revision SET number = number + 1; END;
+    CREATE TRIGGER tokens_insert AFTER INSERT ON tokens
+        BEGIN UPDATE revision SET number = number + 1; END;
+    CREATE TRIGGER tokens_delete AFTER DELETE ON tokens
+        BEGIN UPDATE revision SET number = number + 1; END;
+    CREATE TRIGGER registries_insert AFTER INSERT ON registries
+        BEGIN UPDATE revision SET number = number + 1; END;
+    CREATE TRIGGER registries_update AFTER UPDATE ON registries
+        BEGIN UPDATE revision SET number = number + 1; END;
+    CREATE TRIGGER registries_delete AFTER DELETE ON registries
+        BEGIN UPDATE revision SET number = number + 1; END;
+    CREATE TRIGGER devices_update AFTER UPDATE ON devices
+        BEGIN UPDATE revision SET number = number + 1; END;
+    CREATE TRIGGER bindings_insert AFTER INSERT ON bindings
+        BEGIN UPDATE revision SET number = number + 1; END;
+    CREATE TRIGGER bindings_delete AFTER DELETE ON bindings
+        BEGIN UPDATE revision SET number = number + 1; END;
+    CREATE TRIGGER configs_insert AFTER INSERT ON configs WHEN NEW.number > 1
+        BEGIN UPDATE revision SET number = number + 1; END;
+",
+    postgres: "",
+}];
+
+pub(crate) const FORMAT: i64 = MIGRATIONS.len() as i64;
 
 impl Store {
     /// `path` is that of the SQLite file, which is copied first.
@@ -120,18 +163,18 @@ impl Store {
             self.copy_to(&copy).await?;
         }
         let mut transaction = self.begin().await?;
-        for &(for_both, for_cluster) in pending {
+        for &Migration { both, sqlite, postgres } in pending {
             if self.is_shared {
                 // Keys of 64 bits, and text that sorts by its bytes, as in SQLite.
-                let text = for_both.replace("INTEGER", "BIGINT").replace(" TEXT", " TEXT COLLATE \"C\"");
-                transaction.execute(sqlx::AssertSqlSafe(text + for_cluster)).await?;
+                let text = both.replace("INTEGER", "BIGINT").replace(" TEXT", " TEXT COLLATE \"C\"");
+                transaction.execute(sqlx::AssertSqlSafe(text + postgres)).await?;
             } else {
-                transaction.execute(for_both).await?;
+                transaction.execute(sqlx::AssertSqlSafe(format!("{both}{sqlite}"))).await?;
             }
         }
         transaction.execute("DELETE FROM format").await?;
         Statement::new("INSERT INTO format VALUES ($1)")
-            .with(MIGRATIONS.len() as i64)
+            .with(FORMAT)
             .run(&mut *transaction)
             .await?;
         Ok(transaction.commit().await?)

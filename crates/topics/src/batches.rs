@@ -1,7 +1,8 @@
 //! Group commit: a topic's open batch, and the receipts of those who wait for it to be stored.
 
 use std::future::poll_fn;
-use std::pin::Pin;
+use std::ops::Range;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::{Context, Poll, Waker};
@@ -11,27 +12,26 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::record::{self, Draft};
-use crate::{Budget, Error, UnixMicros};
+use crate::{Budget, UnixMicros};
 
-const RETRY_AFTER_FAILURE: Duration = Duration::from_millis(500);
-/// Times are kept rising across a smaller step back of the clock, so that they can be searched.
-pub(crate) const CLOCK_WOBBLE: UnixMicros = 60_000_000;
+pub(crate) const RETRY_AFTER_FAILURE: Duration = Duration::from_millis(500);
+/// Times are kept rising across a smaller step back of the clock.
+const CLOCK_WOBBLE: UnixMicros = 60_000_000;
 
-/// Where batches go.
-pub(crate) trait Sink: Send {
-    /// Stores the records in `batch`, whose numbers are below `end`. After an error it is called
-    /// again, with what it left in `batch`.
-    fn store(&mut self, batch: &mut Vec<u8>, end: u64) -> impl Future<Output = Result<(), Error>> + Send;
-}
+/// Tells the back end that [`Batches::take`] has a batch for it. It is not called again until that is stored.
+pub(crate) type Schedule = Box<dyn Fn(&Arc<Batches>) + Send + Sync>;
 
 pub(crate) struct Batches {
     /// The topic's.
     pub(crate) id: u32,
+    /// A new message's id is its number plus this.
+    pub(crate) id_offset: u64,
     name: String,
     budget: Arc<Budget>,
     open: Mutex<OpenBatch>,
-    has_work: Notify,
+    schedule: Schedule,
     stored: AtomicU64,
+    /// Notified when a batch has been stored, or has failed.
     pub(crate) grew: Notify,
     failing: AtomicBool,
 }
@@ -39,10 +39,20 @@ pub(crate) struct Batches {
 #[derive(Default)]
 struct OpenBatch {
     records: Vec<u8>,
+    /// The length of the batch before, which the next is likely to have too.
+    usual_bytes: usize,
     next_number: u64,
     last_time: UnixMicros,
     waiters: Vec<(u64, Waker)>,
+    /// The back end has been told of a batch, and has not finished it.
+    is_scheduled: bool,
     closed: bool,
+}
+
+/// Records on their way to the back end. Their checksums are not filled in yet.
+pub(crate) struct Batch {
+    pub(crate) records: Vec<u8>,
+    pub(crate) numbers: Range<u64>,
 }
 
 /// Ready once its message is stored. While that fails, it is retried and this waits.
@@ -73,7 +83,7 @@ impl Future for Receipt {
 }
 
 /// Whatever has come in may add to the batch, and so save a sync of its own, and the wait for it.
-async fn let_others_add() {
+pub(crate) async fn let_others_add() {
     tokio::task::yield_now().await;
     // That polls the sockets, and then resumes ahead of the tasks that they woke. This goes behind them.
     let mut has_queued = false;
@@ -93,19 +103,19 @@ impl Batches {
         name: &str,
         budget: Arc<Budget>,
         next_number: u64,
-        last_time: UnixMicros,
+        id_offset: u64,
+        schedule: Schedule,
     ) -> Arc<Self> {
-        let (has_work, grew, failing) = Default::default();
-        let open = OpenBatch { next_number, last_time, ..OpenBatch::default() }.into();
         Arc::new(Self {
             id,
+            id_offset,
             name: name.to_owned(),
             budget,
-            open,
-            has_work,
+            open: Mutex::new(OpenBatch { next_number, ..OpenBatch::default() }),
+            schedule,
             stored: next_number.into(),
-            grew,
-            failing,
+            grew: Notify::new(),
+            failing: false.into(),
         })
     }
 
@@ -117,14 +127,18 @@ impl Batches {
         }
         let (number, before) = (open.next_number, open.records.len());
         open.next_number += 1;
+        if before == 0 {
+            open.records = Vec::with_capacity(open.usual_bytes);
+        }
         if !(now..now + CLOCK_WOBBLE).contains(&open.last_time) {
             open.last_time = now;
         }
         record::encode(self.id, number, open.last_time, draft, &mut open.records);
         self.budget.appended(open.records.len() - before);
+        let was_scheduled = std::mem::replace(&mut open.is_scheduled, true);
         drop(open);
-        if before == 0 {
-            self.has_work.notify_one();
+        if !was_scheduled {
+            (self.schedule)(self);
         }
         Some(Receipt { batches: self.clone(), number, registered: None })
     }
@@ -132,10 +146,6 @@ impl Batches {
     /// Every message with a lower number is stored.
     pub(crate) fn stored(&self) -> u64 {
         self.stored.load(Ordering::Acquire)
-    }
-
-    pub(crate) fn last_time(&self) -> UnixMicros {
-        self.open.lock().last_time
     }
 
     pub(crate) fn is_failing(&self) -> bool {
@@ -146,53 +156,53 @@ impl Batches {
     pub(crate) fn close(self: &Arc<Self>) -> Receipt {
         let mut open = self.open.lock();
         open.closed = true;
-        self.has_work.notify_one();
         Receipt { batches: self.clone(), number: open.next_number - 1, registered: None }
     }
 
-    /// Stores one batch after another until it is closed. Messages that come meanwhile share the next.
-    pub(crate) async fn commit_to(self: Arc<Self>, mut sink: impl Sink) {
-        let mut batch = Vec::new();
+    /// Refuses further appends, and returns once all are stored or storing fails.
+    pub(crate) async fn close_and_flush(self: &Arc<Self>) {
+        let last = self.close().number;
         loop {
-            let_others_add().await;
-            let (end, closed) = {
-                let mut open = self.open.lock();
-                std::mem::swap(&mut batch, &mut open.records);
-                (open.next_number, open.closed)
-            };
-            if batch.is_empty() {
-                if closed {
-                    return;
-                }
-                batch = Vec::new();
-                self.has_work.notified().await;
-                continue;
+            let changed = pin!(self.grew.notified());
+            if last < self.stored() || self.is_failing() {
+                return;
             }
-            let bytes = batch.len();
-            self.insist(&mut sink, &mut batch, end).await;
-            self.budget.synced(bytes);
-            batch.clear();
-            batch.shrink_to(1 << 20);
-
-            let done: Vec<_> = {
-                let mut open = self.open.lock();
-                self.stored.store(end, Ordering::Release);
-                open.waiters.extract_if(.., |(number, _)| *number < end).collect()
-            };
-            done.into_iter().for_each(|(_, waker)| waker.wake());
-            self.grew.notify_waiters();
+            changed.await;
         }
     }
 
-    async fn insist(&self, sink: &mut impl Sink, batch: &mut Vec<u8>, end: u64) {
-        while let Err(error) = sink.store(batch, end).await {
-            if !self.failing.swap(true, Ordering::Relaxed) {
-                tracing::error!(topic = self.name, %error, "cannot write; nothing is acknowledged until this passes");
-            }
-            tokio::time::sleep(RETRY_AFTER_FAILURE).await;
-        }
+    /// Hands over the open batch, once for each call of `schedule`. It must be tried until it is stored.
+    pub(crate) fn take(&self) -> Option<Batch> {
+        let mut open = self.open.lock();
+        let records = std::mem::take(&mut open.records);
+        open.usual_bytes = records.len().min(1 << 20);
+        (!records.is_empty()).then(|| Batch { records, numbers: self.stored()..open.next_number })
+    }
+
+    /// The batch is stored. Messages that came meanwhile share the next.
+    pub(crate) fn finish(self: &Arc<Self>, batch: &Batch) {
+        self.budget.synced(batch.records.len());
         if self.failing.swap(false, Ordering::Relaxed) {
             tracing::info!(topic = self.name, "writes are taken again");
+        }
+        let mut open = self.open.lock();
+        self.stored.store(batch.numbers.end, Ordering::Release);
+        let done: Vec<_> = open.waiters.extract_if(.., |(number, _)| *number < batch.numbers.end).collect();
+        let has_more = !open.records.is_empty();
+        open.is_scheduled = has_more;
+        drop(open);
+        done.into_iter().for_each(|(_, waker)| waker.wake());
+        self.grew.notify_waiters();
+        if has_more {
+            (self.schedule)(self);
+        }
+    }
+
+    /// The batch could not be stored, and will be tried again.
+    pub(crate) fn fail(&self, error: &dyn std::fmt::Display) {
+        if !self.failing.swap(true, Ordering::Relaxed) {
+            tracing::error!(topic = self.name, %error, "cannot write; nothing is acknowledged until this passes");
+            self.grew.notify_waiters();
         }
     }
 }

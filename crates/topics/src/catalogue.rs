@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::ops::{Bound, Deref};
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use parking_lot::RwLock;
 
 use crate::topic::Home;
 use crate::{
-    Budget, Disk, Engines, Error, Retention, Subscription, SubscriptionSettings, Topic, TopicSettings,
-    UnixMicros, Upkeep, blocking, embedded, jetstream,
+    Budget, Engines, Error, Inspection, Retention, Subscription, SubscriptionSettings, Topic, TopicSettings,
+    Upkeep, Uptime, blocking, embedded, jetstream,
 };
 
 /// A call that creates or deletes must be run to its end. In a cluster, only one node at a time
@@ -77,11 +78,11 @@ impl Deref for Topics {
 }
 
 impl Topics {
-    /// On the embedded log.
-    pub async fn open(disk: Arc<dyn Disk>, budget: Arc<Budget>, now: UnixMicros) -> Result<Self, Error> {
+    /// On the embedded log. It refuses a folder in which the inspection found a loss.
+    pub async fn open(inspection: Inspection, budget: Arc<Budget>, uptime: Uptime) -> Result<Self, Error> {
         blocking(move || {
-            let (store, names) = (embedded::Store { disk, budget }, Arc::<Names>::default());
-            store.recover(&names, now)?;
+            let names = Arc::<Names>::default();
+            let store = embedded::Store::open(inspection, budget, uptime, names.clone())?;
             Ok(Self { names, backend: Backend::Embedded(store), changing: Default::default() })
         })
         .await
@@ -128,7 +129,7 @@ impl Topics {
             Backend::JetStream(store) => store.mark_deleted(&topic).await?,
         }
         self.topics.write().remove(name);
-        topic.batches.close().await;
+        topic.batches.close_and_flush().await;
         self.remove_if_unused(&topic).await
     }
 
@@ -175,27 +176,33 @@ impl Topics {
 
     /// Writes down the acknowledgements that nobody waited for.
     pub async fn save_subscriptions(&self) -> Result<(), Error> {
-        let mut outcome = Ok(());
-        for subscription in self.subscriptions("") {
-            outcome = outcome.and(subscription.save().await);
-        }
-        outcome
+        let subscriptions = self.subscriptions("");
+        let outcomes = join_all(subscriptions.iter().map(|subscription| subscription.save())).await;
+        outcomes.into_iter().collect()
     }
 
     /// One round of upkeep. `caps` limits the bytes stored under each prefix of topic names.
-    pub async fn tidy(
-        &self,
-        retention: Retention,
-        caps: Vec<(String, u64)>,
-        now: UnixMicros,
-    ) -> Result<Upkeep, Error> {
+    pub async fn tidy(&self, retention: Retention, caps: Vec<(String, u64)>) -> Result<Upkeep, Error> {
         match &self.backend {
             Backend::Embedded(store) => {
                 let _changing = self.changing.lock().await;
-                store.tidy(embedded::retention::holdings(self), retention, caps, now).await
+                store.tidy(embedded::retention::holdings(self), retention, caps).await
             }
             Backend::JetStream(store) => Ok(store.tidy(caps).await),
         }
+    }
+
+    /// Keeps a number beside the embedded log, where [`Inspection::note`] finds it at the next start.
+    /// It is written with the next sync.
+    pub fn set_note(&self, name: &str, value: u64) {
+        if let Backend::Embedded(store) = &self.backend {
+            store.set_note(name, value);
+        }
+    }
+
+    /// Returns once the notes that were set before the call are on disk.
+    pub async fn save_notes(&self) -> Result<(), Error> {
+        if let Backend::Embedded(store) = &self.backend { store.flush().await } else { Ok(()) }
     }
 
     /// Frees the indexes that no reader has used since the last call.
@@ -203,12 +210,17 @@ impl Topics {
         self.topics("").iter().filter_map(|topic| topic.embedded()).for_each(|log| log.drop_idle_indexes());
     }
 
-    /// Refuses further messages, and returns once everything is stored.
+    /// Refuses further messages, and returns once each topic has stored those that it has, or fails to.
     pub async fn close(&self) -> Result<(), Error> {
         for topic in self.topics("") {
-            topic.batches.close().await;
+            topic.batches.close_and_flush().await;
         }
         self.save_subscriptions().await
+    }
+
+    /// Marks the embedded log as stopped cleanly. Nothing can be stored after this.
+    pub async fn close_files(&self) -> Result<(), Error> {
+        if let Backend::Embedded(store) = &self.backend { store.close().await } else { Ok(()) }
     }
 
     async fn remove_if_unused(&self, topic: &Arc<Topic>) -> Result<(), Error> {

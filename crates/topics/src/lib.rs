@@ -28,6 +28,8 @@ pub use budget::{Budget, Reservation};
 pub use catalogue::{Names, Topics};
 pub use consumer::{Consumer, Delivery, Terms};
 pub use disk::{Disk, DiskFile, Folder, Space};
+pub use embedded::inspect::{Depth, Finding, Inspection, Severity, TopicSummary, back_up};
+pub use embedded::spare::{release_spare, reserve_spare};
 pub use jetstream::Engines;
 pub use message::{Attribute, Attributes, Message};
 #[cfg(any(test, feature = "testing"))]
@@ -38,6 +40,10 @@ pub use upkeep::{Retention, Upkeep};
 
 /// Microseconds since 1970.
 pub type UnixMicros = i64;
+/// Microseconds that gateways have run on one data folder.
+type RunningMicros = u64;
+/// How long this process has really run. It never goes back, and follows no step of the wall clock.
+pub type Uptime = std::sync::Arc<dyn Fn() -> std::time::Duration + Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -49,12 +55,22 @@ pub enum Error {
     NewerFormat { file: String, found: u32 },
     #[error("{file} is damaged: {cause}")]
     Damaged { file: String, cause: String },
+    #[error("{0}")]
+    Loss(Finding),
+    #[error("the disk takes no writes: {0}")]
+    Unwritable(String),
     #[error("JetStream: {0}")]
     JetStream(String),
     #[error(transparent)]
     Registry(#[from] weirgate_registry::Error),
     #[error(transparent)]
     Io(#[from] std::io::Error),
+}
+
+impl Error {
+    fn unwritable(cause: &std::io::Error) -> Self {
+        Self::Unwritable(cause.to_string())
+    }
 }
 
 /// Runs file work off the threads that serve connections.
@@ -64,8 +80,18 @@ async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
 }
 
-fn random_id() -> Result<u32, Error> {
-    let mut bytes = [0; 4];
+fn random_u64() -> Result<u64, Error> {
+    let mut bytes = [0; 8];
     aws_lc_rs::rand::fill(&mut bytes).map_err(std::io::Error::other)?;
-    Ok(u32::from_le_bytes(bytes))
+    Ok(u64::from_le_bytes(bytes))
+}
+
+fn random_id() -> Result<u32, Error> {
+    Ok(random_u64()? as u32)
+}
+
+/// Where a topic's message ids start in this process. A restored folder cannot know which ids were given
+/// after its backup, and the clock may be wrong, so only chance keeps them apart. All ids fit in 63 bits.
+fn random_id_offset() -> Result<u64, Error> {
+    Ok((1 << 60) + (random_u64()? >> 2))
 }

@@ -1,10 +1,12 @@
-//! A disk in memory that can stall, fail and lose power.
+//! A disk in memory that can stall, fail, fill up and lose power.
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use rangemap::RangeSet;
 
 use crate::{Disk, DiskFile, Space};
 
@@ -20,32 +22,52 @@ struct Shared {
     resumed: Condvar,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct State {
     files: Vec<Contents>,
     names: BTreeMap<String, usize>,
     synced_names: BTreeMap<String, usize>,
-    /// The creates, renames and removes since then. Each is all or nothing.
-    unsynced_names: Vec<Vec<(String, Option<usize>)>>,
+    /// The creates and removes since then.
+    unsynced_names: Vec<(String, Option<usize>)>,
     /// Every change fails once this many more have been made.
     changes_left: Option<u64>,
+    drops_what_fails_to_sync: bool,
     syncs_stall: bool,
     stalled_syncs: usize,
+    syncs: u64,
     capacity: Option<u64>,
+    /// What other programs have taken.
+    taken: u64,
+    last_stamp: i64,
 }
 
 #[derive(Clone, Default)]
 struct Contents {
     now: Vec<u8>,
     synced: Vec<u8>,
+    /// What the next sync writes.
+    dirty: RangeSet<usize>,
+    stamp: i64,
 }
 
-struct Handle(SimulatedDisk, usize);
+struct Handle {
+    disk: SimulatedDisk,
+    file: usize,
+}
 
 impl SimulatedDisk {
-    /// Lets `changes` more writes, syncs and renames succeed, and fails the rest. `None` mends it.
+    pub fn with_capacity(bytes: u64) -> Self {
+        Self::from(State { capacity: Some(bytes), ..State::default() })
+    }
+
+    /// Lets `changes` more writes, syncs and removes succeed, and fails the rest. `None` repairs it.
     pub fn fail_after(&self, changes: Option<u64>) {
         self.0.state.lock().changes_left = changes;
+    }
+
+    /// Has a failed sync forget what it was to write, as Linux does, so that the next one succeeds without it.
+    pub fn drop_what_fails_to_sync(&self, drops: bool) {
+        self.0.state.lock().drops_what_fails_to_sync = drops;
     }
 
     pub fn has_failed(&self) -> bool {
@@ -63,32 +85,43 @@ impl SimulatedDisk {
         self.0.state.lock().stalled_syncs
     }
 
-    /// The size that [`Disk::space`] reports.
-    pub fn set_capacity(&self, bytes: u64) {
-        self.0.state.lock().capacity = Some(bytes);
+    /// How many syncs of files and of names there have been.
+    pub fn syncs(&self) -> u64 {
+        self.0.state.lock().syncs
+    }
+
+    /// Has other programs take all the room but this much. `None` gives it back.
+    pub fn leave_free(&self, bytes: Option<u64>) {
+        let mut state = self.0.state.lock();
+        state.taken = 0;
+        state.taken = bytes.map_or(0, |bytes| state.space().free.saturating_sub(bytes));
+    }
+
+    /// What the next process would find if this one were killed now. The kernel still holds what was not synced.
+    pub fn after_kill(&self) -> Self {
+        let state = self.0.state.lock().clone();
+        Self::from(State { changes_left: None, syncs_stall: false, stalled_syncs: 0, ..state })
     }
 
     /// What a new machine would find after the power went now: everything that was synced, and
     /// any part, in any order, of what was not.
     pub fn after_power_cut(&self, seed: u64) -> Self {
-        let (state, mut random) = (self.0.state.lock(), fastrand::Rng::with_seed(seed));
+        let state = self.0.state.lock();
+        let mut random = fastrand::Rng::with_seed(seed);
         let mut names = state.synced_names.clone();
-        state.unsynced_names.iter().filter(|_| random.bool()).for_each(|changes| apply(&mut names, changes));
-        let tear = |Contents { now, synced }: &Contents| {
-            let mut bytes = synced.clone();
-            bytes.resize(
-                [synced.len(), now.len(), random.usize(..=now.len()).max(synced.len())][random.usize(..3)],
-                0,
-            );
-            for (kept, written) in bytes.chunks_mut(SECTOR).zip(now.chunks(SECTOR)).filter(|_| random.bool())
-            {
-                let shared = kept.len().min(written.len());
-                kept[..shared].copy_from_slice(&written[..shared]);
-            }
-            Contents { now: bytes.clone(), synced: bytes }
-        };
-        let files = state.files.iter().map(tear).collect();
-        let state = State { files, synced_names: names.clone(), names, ..State::default() };
+        for (name, file) in state.unsynced_names.iter().filter(|_| random.bool()) {
+            set_name(&mut names, name, *file);
+        }
+        let mut files = Vec::new();
+        for file in names.values_mut() {
+            files.push(state.files[*file].after_power_cut(&mut random));
+            *file = files.len() - 1;
+        }
+        let State { capacity, taken, last_stamp, .. } = *state;
+        Self::from(State { files, synced_names: names.clone(), names, capacity, taken, last_stamp, ..State::default() })
+    }
+
+    fn from(state: State) -> Self {
         Self(Arc::new(Shared { state: Mutex::new(state), resumed: Condvar::new() }))
     }
 
@@ -101,23 +134,65 @@ impl SimulatedDisk {
     }
 }
 
-fn apply(names: &mut BTreeMap<String, usize>, changes: &[(String, Option<usize>)]) {
-    for (name, file) in changes {
-        match file {
-            Some(file) => names.insert(name.clone(), *file),
-            None => names.remove(name),
-        };
-    }
+fn set_name(names: &mut BTreeMap<String, usize>, name: &str, file: Option<usize>) {
+    match file {
+        Some(file) => names.insert(name.to_owned(), file),
+        None => names.remove(name),
+    };
 }
 
 impl State {
-    fn find(&self, name: &str) -> io::Result<usize> {
-        self.names.get(name).copied().ok_or_else(|| io::ErrorKind::NotFound.into())
+    fn change_name(&mut self, name: &str, file: Option<usize>) {
+        set_name(&mut self.names, name, file);
+        self.unsynced_names.push((name.to_owned(), file));
     }
 
-    fn change_names(&mut self, changes: Vec<(String, Option<usize>)>) {
-        apply(&mut self.names, &changes);
-        self.unsynced_names.push(changes);
+    fn space(&self) -> Space {
+        let used: u64 = self.names.values().map(|&file| self.files[file].now.len() as u64).sum();
+        let total = self.capacity.unwrap_or(1 << 28);
+        Space { free: total.saturating_sub(used + self.taken), total }
+    }
+
+    /// The file, made at least `size` long, with a new stamp.
+    fn grow(&mut self, file: usize, size: usize) -> io::Result<&mut Contents> {
+        let growth = size.saturating_sub(self.files[file].now.len());
+        if growth > 0 && growth as u64 > self.space().free {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        self.last_stamp += 1;
+        let contents = &mut self.files[file];
+        contents.stamp = self.last_stamp;
+        contents.now.extend_from_slice(&vec![0; growth]);
+        Ok(contents)
+    }
+}
+
+impl Contents {
+    fn sync(&mut self) {
+        self.synced.truncate(self.now.len());
+        self.synced.extend_from_slice(&vec![0; self.now.len() - self.synced.len()]);
+        for span in std::mem::take(&mut self.dirty) {
+            copy_within_both(&self.now, &mut self.synced, span);
+        }
+    }
+
+    fn after_power_cut(&self, random: &mut fastrand::Rng) -> Self {
+        let between = random.usize(..=self.now.len()).max(self.synced.len());
+        let mut bytes = self.synced.clone();
+        bytes.resize([self.synced.len(), self.now.len(), between][random.usize(..3)], 0);
+        for span in self.dirty.iter() {
+            for start in (span.start / SECTOR * SECTOR..span.end).step_by(SECTOR).filter(|_| random.bool()) {
+                copy_within_both(&self.now, &mut bytes, start..start + SECTOR);
+            }
+        }
+        Self { now: bytes.clone(), synced: bytes, dirty: RangeSet::new(), stamp: self.stamp }
+    }
+}
+
+fn copy_within_both(from: &[u8], to: &mut [u8], span: Range<usize>) {
+    let end = span.end.min(from.len()).min(to.len());
+    if span.start < end {
+        to[span.start..end].copy_from_slice(&from[span.start..end]);
     }
 }
 
@@ -130,73 +205,84 @@ impl Disk for SimulatedDisk {
         let mut state = self.change()?;
         let file = state.files.len();
         state.files.push(Contents::default());
-        state.change_names(vec![(name.to_owned(), Some(file))]);
-        Ok(Box::new(Handle(self.clone(), file)))
+        state.change_name(name, Some(file));
+        Ok(Box::new(Handle { disk: self.clone(), file }))
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn DiskFile>> {
-        Ok(Box::new(Handle(self.clone(), self.0.state.lock().find(name)?)))
+        if self.has_failed() {
+            return Err(io::ErrorKind::ReadOnlyFilesystem.into());
+        }
+        self.open_to_read(name)
     }
 
-    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        let mut state = self.change()?;
-        let file = state.find(from)?;
-        state.change_names(vec![(from.to_owned(), None), (to.to_owned(), Some(file))]);
-        Ok(())
+    fn open_to_read(&self, name: &str) -> io::Result<Box<dyn DiskFile>> {
+        let file = *self.0.state.lock().names.get(name).ok_or(io::ErrorKind::NotFound)?;
+        Ok(Box::new(Handle { disk: self.clone(), file }))
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        self.change()?.change_names(vec![(name.to_owned(), None)]);
+        self.change()?.change_name(name, None);
         Ok(())
     }
 
     fn sync_names(&self) -> io::Result<()> {
         let mut state = self.change()?;
+        state.syncs += 1;
         state.synced_names = state.names.clone();
         state.unsynced_names.clear();
         Ok(())
     }
 
     fn space(&self) -> io::Result<Space> {
-        let state = self.0.state.lock();
-        let used: u64 = state.names.values().map(|&file| state.files[file].now.len() as u64).sum();
-        let total = state.capacity.unwrap_or(1 << 40);
-        Ok(Space { free: total.saturating_sub(used), total })
+        Ok(self.0.state.lock().space())
     }
 }
 
 impl DiskFile for Handle {
     fn size(&self) -> io::Result<u64> {
-        Ok(self.0.0.state.lock().files[self.1].now.len() as u64)
+        Ok(self.disk.0.state.lock().files[self.file].now.len() as u64)
+    }
+
+    fn stamp(&self) -> io::Result<i64> {
+        Ok(self.disk.0.state.lock().files[self.file].stamp)
     }
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        let state = self.0.0.state.lock();
-        let bytes = state.files[self.1].now.get(offset as usize..offset as usize + buffer.len());
+        let state = self.disk.0.state.lock();
+        let bytes = state.files[self.file].now.get(offset as usize..offset as usize + buffer.len());
         buffer.copy_from_slice(bytes.ok_or(io::ErrorKind::UnexpectedEof)?);
         Ok(())
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        let mut state = self.0.change()?;
-        let (now, end) = (&mut state.files[self.1].now, offset as usize + bytes.len());
-        now.resize(now.len().max(end), 0);
-        now[offset as usize..end].copy_from_slice(bytes);
+        let span = offset as usize..offset as usize + bytes.len();
+        let mut state = self.disk.change()?;
+        let contents = state.grow(self.file, span.end)?;
+        contents.now[span.clone()].copy_from_slice(bytes);
+        if !span.is_empty() {
+            contents.dirty.insert(span);
+        }
         Ok(())
     }
 
     fn truncate(&self, size: u64) -> io::Result<()> {
-        self.0.change()?.files[self.1].now.resize(size as usize, 0);
+        self.disk.change()?.grow(self.file, size as usize)?.now.truncate(size as usize);
         Ok(())
     }
 
     fn sync(&self) -> io::Result<()> {
-        let mut state = self.0.change()?;
+        let mut state = self.disk.change().inspect_err(|_| {
+            let mut state = self.disk.0.state.lock();
+            if state.drops_what_fails_to_sync {
+                state.files[self.file].dirty.clear();
+            }
+        })?;
+        state.syncs += 1;
         state.stalled_syncs += 1;
-        self.0.0.resumed.wait_while(&mut state, |state| state.syncs_stall);
+        self.disk.0.resumed.wait_while(&mut state, |state| state.syncs_stall);
         state.stalled_syncs -= 1;
-        let file = &mut state.files[self.1];
-        file.synced = file.now.clone();
+        state.files[self.file].sync();
         Ok(())
     }
 }

@@ -38,11 +38,11 @@ pub struct Push {
 }
 
 /// Names one delivered message. A seek, or another subscription, makes it void.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct AckId {
     pub(crate) epoch: u32,
     pub(crate) number: u64,
-    /// JetStream's number for this delivery. Zero on the embedded log.
+    /// Tells this delivery of the message from others.
     pub(crate) delivery: u64,
 }
 
@@ -121,7 +121,8 @@ impl Subscription {
         either!(self, cursor => cursor.seek(time).await)
     }
 
-    /// Returns once every change made before the call is stored.
+    /// Returns once every change made before the call is stored. While the disk takes no writes, that
+    /// is an error only if the settings have changed: a lost acknowledgement just repeats a message.
     pub async fn save(&self) -> Result<(), Error> {
         either!(self, cursor => cursor.save().await)
     }
@@ -157,8 +158,7 @@ impl Subscription {
 
 impl fmt::Display for AckId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{}", self.epoch, self.number)?;
-        if self.delivery == 0 { Ok(()) } else { write!(f, "-{}", self.delivery) }
+        write!(f, "{}-{}-{}", self.epoch, self.number, self.delivery)
     }
 }
 

@@ -20,6 +20,14 @@ pub struct TopicSettings {
     pub internal: bool,
 }
 
+impl TopicSettings {
+    /// How long unread messages stay in a subscription that has `asked` for this. As in Pub/Sub, the
+    /// longer applies if both have a retention.
+    pub fn retention_for(&self, asked: Option<Duration>, default: Duration) -> Duration {
+        self.retention.max(asked).unwrap_or(default)
+    }
+}
+
 pub struct Topic {
     pub settings: TopicSettings,
     pub(crate) batches: Arc<Batches>,
@@ -53,9 +61,14 @@ impl Topic {
         self.batches.is_failing()
     }
 
+    /// Whether a reader has met messages that are damaged on disk.
+    pub fn is_damaged(&self) -> bool {
+        self.embedded().is_some_and(|log| log.is_damaged())
+    }
+
     pub fn stored_bytes(&self) -> u64 {
         match &self.home {
-            Home::Log(log) => log.segments().iter().map(|segment| segment.size).sum(),
+            Home::Log(log) => log.stored_bytes(),
             Home::Stream(stream) => stream.last_seen().bytes,
         }
     }

@@ -24,10 +24,11 @@ impl Store {
         Ok(self.document(name).await?.unwrap_or_default())
     }
 
-    /// With `old`, only if it still has that text. One that has been deleted stays so.
-    pub async fn update_document(&self, name: &str, old: Option<&str>, text: &str) -> Result<(), Error> {
+    /// With `old`, only if it still has that text. One that has been deleted stays so. Says whether it wrote.
+    pub async fn update_document(&self, name: &str, old: Option<&str>, text: &str) -> Result<bool, Error> {
         let statement = Statement::new("UPDATE documents SET text = $2 WHERE name = $1 AND $3 IN ('', text)");
-        statement.with(name).with(text).with(old.unwrap_or_default()).run(&self.writer).await
+        let query = statement.with(name).with(text).with(old.unwrap_or_default()).query();
+        Ok(query.execute(&self.writer).await?.rows_affected() > 0)
     }
 
     pub async fn rename_document(&self, name: &str, new_name: &str) -> Result<(), Error> {

@@ -23,6 +23,9 @@ impl Store {
         source.copy_table::<4>("states", &mut transaction).await?;
         source.copy_table::<6>("activity", &mut transaction).await?;
         source.copy_table::<9>("usage", &mut transaction).await?;
+        source.copy_table::<2>("counters", &mut transaction).await?;
+        source.copy_table::<2>("wall_clock", &mut transaction).await?;
+        source.copy_table::<2>("deleted_devices", &mut transaction).await?;
         Ok(transaction.commit().await?)
     }
 

@@ -1,34 +1,43 @@
 //! Which of a topic's messages one reader has yet to acknowledge, and which of those are leased.
 
 use std::collections::BTreeMap;
-
 use std::ops::Range;
-
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rangemap::RangeSet;
-use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::document;
+use super::commit::Committer;
 use super::log::{Log, Position};
+use super::manifest::{Change, Progress, StoredSubscription, count_within};
 use crate::consumer::Flow;
 use crate::subscription::MAX_LEASES;
-use crate::{AckId, Backlog, Disk, Error, SubscriptionSettings, UnixMicros, blocking, random_id};
+use crate::{AckId, Backlog, Error, SubscriptionSettings, UnixMicros, blocking, random_id};
 
 pub(crate) struct Cursor {
     pub(crate) log: Arc<Log>,
     /// `None` for one that lives in memory and holds nothing back from deletion.
-    pub(crate) file: Option<(Arc<dyn Disk>, String)>,
+    durable: Option<Durable>,
     pub(crate) state: Mutex<State>,
     pub(crate) changed: Notify,
     /// Held while reading, so that consumers get messages in order.
     pub(crate) position: tokio::sync::Mutex<Position>,
-    /// The revision on disk. Held while saving, so that callers who wait share the next save.
-    saved: Arc<tokio::sync::Mutex<u64>>,
+}
+
+struct Durable {
+    committer: Arc<Committer>,
+    id: u32,
+    /// Held while saving, so that callers who wait share the next save.
+    saved: tokio::sync::Mutex<Saved>,
+}
+
+/// What is on disk.
+struct Saved {
+    revision: u64,
+    settings: Arc<SubscriptionSettings>,
 }
 
 pub(crate) struct State {
@@ -36,13 +45,15 @@ pub(crate) struct State {
     pub(crate) epoch: u32,
     /// The last range is open-ended: it holds the messages that are yet to come.
     pub(crate) unacknowledged: RangeSet<u64>,
-    /// Unacknowledged and not leased.
+    /// Unacknowledged, not leased, and not known to be damaged.
     pub(crate) ready: RangeSet<u64>,
     pub(crate) leases: BTreeMap<u64, Lease>,
     /// No lease ends before this.
     pub(crate) earliest_deadline: Option<Instant>,
     /// No message from this number on has been leased.
-    pub(crate) undelivered: u64,
+    undelivered: u64,
+    /// Rises with each batch that is leased, so that a message never has the same ack id twice.
+    pub(crate) delivery: u64,
     expired: u64,
     revision: u64,
     pub(crate) deleted: bool,
@@ -54,49 +65,41 @@ pub(crate) struct Lease {
     pub(crate) holder: Arc<Flow>,
 }
 
-/// What a subscription's file holds.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct SubscriptionFile {
-    pub(crate) settings: SubscriptionSettings,
-    pub(crate) epoch: u32,
-    /// Unacknowledged messages below `next`, as half-open ranges.
-    pub(crate) gaps: Vec<(u64, u64)>,
-    /// Nothing from here on has been acknowledged.
-    pub(crate) next: u64,
-    pub(crate) expired: u64,
-}
-
 impl Cursor {
-    pub(crate) fn new(
-        log: Arc<Log>,
-        file: Option<(Arc<dyn Disk>, String)>,
-        stored: SubscriptionFile,
-    ) -> Arc<Self> {
-        let SubscriptionFile { settings, epoch, gaps, next, expired } = stored;
-        let ranges = gaps.into_iter().chain([(next, u64::MAX)]).map(|(start, end)| start..end);
-        let unacknowledged: RangeSet<u64> = ranges.filter(|range| !range.is_empty()).collect();
-        let state = State {
-            settings: Arc::new(settings),
-            epoch,
+    pub(crate) fn durable(log: Arc<Log>, committer: Arc<Committer>, id: u32, stored: StoredSubscription) -> Arc<Self> {
+        let settings = Arc::new(stored.settings);
+        let saved = Saved { revision: 0, settings: settings.clone() };
+        Self::new(log, Some(Durable { committer, id, saved: saved.into() }), settings, stored.progress)
+    }
+
+    pub(crate) fn watching(log: Arc<Log>, next: u64) -> Arc<Self> {
+        Self::new(log, None, Arc::default(), Progress { next, ..Progress::default() })
+    }
+
+    fn new(log: Arc<Log>, durable: Option<Durable>, settings: Arc<SubscriptionSettings>, progress: Progress) -> Arc<Self> {
+        let unacknowledged: RangeSet<u64> = progress.unacknowledged().collect();
+        let mut state = State {
+            settings,
+            epoch: progress.epoch,
             ready: unacknowledged.clone(),
             unacknowledged,
             leases: BTreeMap::new(),
             earliest_deadline: None,
-            undelivered: 0,
-            expired,
+            undelivered: progress.undelivered,
+            // The offset is random at each start, so this counts from where no earlier start has been.
+            delivery: log.batches.id_offset >> 20,
+            expired: progress.expired,
             revision: 0,
             deleted: false,
         };
-        let (changed, position, saved) = Default::default();
-        Arc::new(Self { log, file, state: Mutex::new(state), changed, position, saved })
+        let past = 0..log.synced();
+        log.held().gaps(&past).for_each(|deleted| state.forget(deleted));
+        Arc::new(Self { log, durable, state: Mutex::new(state), changed: Notify::new(), position: Default::default() })
     }
 
-    pub(crate) fn watching(log: Arc<Log>, next: u64) -> Arc<Self> {
-        Self::new(
-            log,
-            None,
-            SubscriptionFile { settings: Default::default(), epoch: 0, gaps: vec![], next, expired: 0 },
-        )
+    /// What the manifest knows it by.
+    pub(crate) fn id(&self) -> Option<u32> {
+        self.durable.as_ref().map(|durable| durable.id)
     }
 
     pub(crate) fn settings(&self) -> Arc<SubscriptionSettings> {
@@ -112,11 +115,8 @@ impl Cursor {
         self.change(|state| {
             // An id from before a restart is good, but made-up ones must not shred the ranges.
             let end = synced.min(state.ready.last().map_or(0, |range| range.start) + MAX_LEASES as u64);
-            let mut numbers: Vec<u64> = ids
-                .iter()
-                .filter(|id| id.epoch == state.epoch && id.number < end)
-                .map(|id| id.number)
-                .collect();
+            let mut numbers = self.log.numbers_of(ids, state.epoch);
+            numbers.retain(|&number| number < end);
             numbers.sort_unstable();
             for run in numbers.chunk_by(|a, b| b - a <= 1) {
                 state.forget(run[0]..run[run.len() - 1] + 1);
@@ -127,13 +127,11 @@ impl Cursor {
     pub(crate) fn extend(&self, ids: &[AckId], lease: Duration) {
         let deadline = Instant::now() + lease;
         let mut state = self.state.lock();
-        for id in ids {
-            if id.epoch == state.epoch
-                && let Some(held) = state.leases.get_mut(&id.number)
-            {
+        for number in self.log.numbers_of(ids, state.epoch) {
+            if let Some(held) = state.leases.get_mut(&number) {
                 held.deadline = Some(deadline);
                 if lease.is_zero() {
-                    state.give_back(id.number);
+                    state.give_back(number);
                 }
             }
         }
@@ -144,30 +142,51 @@ impl Cursor {
 
     pub(crate) async fn seek(&self, time: UnixMicros) -> Result<(), Error> {
         let log = self.log.clone();
-        let next = blocking(move || Ok(log.number_at(time)?)).await?;
+        let wanted = blocking(move || Ok(log.numbers_since(time)?)).await?;
         let epoch = random_id()?;
         self.change(|state| {
             state.forget(0..u64::MAX);
             state.epoch = epoch;
-            state.unacknowledged.insert(next..u64::MAX);
-            state.ready.insert(next..u64::MAX);
+            state.unacknowledged = wanted.clone();
+            state.ready = wanted;
         });
-        self.save().await
+        self.write().await
     }
 
+    /// While the disk takes no writes, acknowledgements hold in memory, so that consumers can still drain.
     pub(crate) async fn save(&self) -> Result<(), Error> {
-        let Some((disk, name)) = self.file.clone() else { return Ok(()) };
+        let outcome = self.write().await;
+        if let (Err(Error::Unwritable(_)), Some(durable)) = (&outcome, &self.durable)
+            && durable.saved.lock().await.settings == self.settings()
+        {
+            return Ok(());
+        }
+        outcome
+    }
+
+    /// Returns once every change made before the call is on disk.
+    pub(crate) async fn write(&self) -> Result<(), Error> {
+        let Some(Durable { committer, id, saved }) = &self.durable else { return Ok(()) };
         let wanted = self.state.lock().revision;
-        let mut saved = self.saved.clone().lock_owned().await;
-        let (revision, stored) = {
+        let mut saved = saved.lock().await;
+        let (written, committed) = {
             let state = self.state.lock();
-            if *saved >= wanted || state.deleted {
+            if saved.revision >= wanted || state.deleted {
                 return Ok(());
             }
-            (state.revision, state.stored())
+            let topic = self.log.id;
+            let progress = state.progress();
+            let change = if Arc::ptr_eq(&saved.settings, &state.settings) {
+                Change::SetProgress { topic, id: *id, progress }
+            } else {
+                let subscription = StoredSubscription { settings: (*state.settings).clone(), progress };
+                Change::PutSubscription { topic, id: *id, subscription }
+            };
+            (Saved { revision: state.revision, settings: state.settings.clone() }, committer.commit(vec![change]))
         };
-        // The guard moves along, so a caller that gives up cannot let two saves overlap.
-        blocking(move || document::save(&*disk, &name, &stored).map(|()| *saved = revision)).await
+        committed.await?;
+        *saved = written;
+        Ok(())
     }
 
     pub(crate) fn backlog(&self) -> Backlog {
@@ -175,10 +194,10 @@ impl Cursor {
         let state = self.state.lock();
         let mut backlog =
             Backlog { leased: state.leases.len() as u64, expired: state.expired, ..Backlog::default() };
-        for segment in segments.iter().filter(|segment| !segment.numbers.is_empty()) {
-            let unread = state.count(&segment.numbers);
+        for segment in &segments {
+            let unread = count_within(&state.unacknowledged, &segment.numbers);
             backlog.messages += unread;
-            backlog.bytes += segment.size * unread / (segment.numbers.end - segment.numbers.start);
+            backlog.bytes += segment.size * unread / segment.count().max(1);
         }
         backlog
     }
@@ -208,7 +227,7 @@ impl Cursor {
     pub(crate) fn expire(&self, end: u64) -> u64 {
         let kept = self.log.first().min(end)..end;
         self.change(|state| {
-            let count = state.count(&kept);
+            let count = count_within(&state.unacknowledged, &kept);
             state.expired += count;
             state.forget(0..end);
             count
@@ -216,12 +235,10 @@ impl Cursor {
     }
 
     pub(crate) async fn delete(&self) -> Result<(), Error> {
-        let no_save = self.saved.clone().lock_owned().await;
-        if let Some((disk, name)) = self.file.clone() {
-            blocking(move || Ok(disk.remove(&name).and_then(|()| disk.sync_names())?)).await?;
-        }
+        let Some(Durable { committer, id, saved }) = &self.durable else { return Ok(()) };
+        let _no_save = saved.lock().await;
+        committer.commit(vec![Change::RemoveSubscription { topic: self.log.id, id: *id }]).await?;
         self.change(|state| state.deleted = true);
-        drop(no_save);
         Ok(())
     }
 
@@ -267,21 +284,19 @@ impl State {
         }
     }
 
-    fn count(&self, within: &Range<u64>) -> u64 {
-        let overlap =
-            |range: &Range<u64>| range.end.min(within.end).saturating_sub(range.start.max(within.start));
-        self.unacknowledged.overlapping(within).map(overlap).sum()
+    /// Notes that a message is being leased, and says whether it may have been before.
+    pub(crate) fn note_delivery(&mut self, number: u64) -> bool {
+        if number < self.undelivered {
+            return true;
+        }
+        self.undelivered = number + 1;
+        self.revision += 1;
+        false
     }
 
-    fn stored(&self) -> SubscriptionFile {
+    fn progress(&self) -> Progress {
         let mut gaps: Vec<_> = self.unacknowledged.iter().map(|range| (range.start, range.end)).collect();
         let next = gaps.pop().map_or(0, |(start, _)| start);
-        SubscriptionFile {
-            settings: (*self.settings).clone(),
-            epoch: self.epoch,
-            gaps,
-            next,
-            expired: self.expired,
-        }
+        Progress { epoch: self.epoch, gaps, next, undelivered: self.undelivered, expired: self.expired }
     }
 }

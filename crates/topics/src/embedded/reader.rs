@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::cursor::{Cursor, Lease};
-use super::log::Position;
+use super::cursor::{Cursor, Lease, State};
+use super::log::{Position, ack_epoch};
 use crate::consumer::{BATCH_BYTES, Flow};
 use crate::subscription::MAX_LEASES;
 use crate::{AckId, Delivery, Error, Message, Terms, blocking};
@@ -75,25 +75,17 @@ impl Reader {
             }
             let deadline = terms.lease.map(|lease| Instant::now() + lease);
             let mut deliveries = Vec::new();
+            state.delivery += 1;
             for (numbers, messages) in stretches {
                 let mut expected = numbers.start;
                 for message in messages {
-                    state.forget(expected..message.number);
+                    self.pass_over(&mut state, expected..message.number);
                     expected = message.number + 1;
                     if state.unacknowledged.contains(&message.number) {
-                        self.flow.hold(message.size());
-                        let lease = Lease { deadline, size: message.size(), holder: self.flow.clone() };
-                        state.leases.insert(message.number, lease);
-                        let is_redelivery = message.number < state.undelivered;
-                        state.undelivered = state.undelivered.max(message.number + 1);
-                        deliveries.push(Delivery {
-                            is_redelivery,
-                            ack_id: AckId { epoch, number: message.number, delivery: 0 },
-                            message,
-                        });
+                        deliveries.push(self.lease(&mut state, message, deadline));
                     }
                 }
-                state.forget(expected..numbers.end);
+                self.pass_over(&mut state, expected..numbers.end);
                 state.ready.remove(numbers);
             }
             if !deliveries.is_empty() {
@@ -104,6 +96,27 @@ impl Reader {
                 state.note_deadline(deadline);
                 return Ok(deliveries);
             }
+        }
+    }
+
+    fn lease(&self, state: &mut State, message: Message, deadline: Option<Instant>) -> Delivery {
+        let number = message.number;
+        self.flow.hold(message.size());
+        state.leases.insert(number, Lease { deadline, size: message.size(), holder: self.flow.clone() });
+        let epoch = ack_epoch(state.epoch, message.id.wrapping_sub(number));
+        let ack_id = AckId { epoch, number, delivery: state.delivery };
+        Delivery { ack_id, message, is_redelivery: state.note_delivery(number) }
+    }
+
+    /// These were not found. Those that should be on disk stay unacknowledged, so that none is skipped.
+    fn pass_over(&self, state: &mut State, numbers: Range<u64>) {
+        if numbers.is_empty() {
+            return;
+        }
+        let held = self.cursor.log.held();
+        held.gaps(&numbers).for_each(|deleted| state.forget(deleted));
+        for range in held.overlapping(&numbers) {
+            self.cursor.log.report_damage(&(range.start.max(numbers.start)..range.end.min(numbers.end)));
         }
     }
 

@@ -7,18 +7,23 @@ use std::time::Duration;
 use super::Store;
 use super::cursor::Cursor;
 use super::log::Log;
+use super::manifest::Change;
+use super::spare::reserve_spare;
 use crate::catalogue::Names;
 use crate::upkeep::report_expired;
-use crate::{Error, Retention, Topic, UnixMicros, Upkeep, blocking};
-
-/// A quiet topic's segment is ended after this long, so that it can expire.
-const SEGMENT_AGE: Duration = Duration::from_secs(3_600);
+use crate::{Error, Retention, RunningMicros, Space, Topic, Upkeep, blocking};
 
 /// A topic and what holds its messages back.
 pub(crate) struct Holding {
     pub(crate) topic: Arc<Topic>,
     pub(crate) log: Arc<Log>,
     pub(crate) subscriptions: Vec<Arc<Cursor>>,
+}
+
+/// The segments of a log whose messages all have numbers below `below`.
+pub(super) struct Trim {
+    pub(super) log: Arc<Log>,
+    pub(super) below: u64,
 }
 
 /// Every topic that has files, deleted or not.
@@ -34,75 +39,115 @@ pub(crate) fn holdings(names: &Names) -> Vec<Holding> {
 }
 
 impl Store {
+    /// A disk that takes no writes is reported by whoever needs it. Here the next round tries again.
     pub(crate) async fn tidy(
         &self,
         holdings: Vec<Holding>,
         retention: Retention,
         caps: Vec<(String, u64)>,
-        now: UnixMicros,
     ) -> Result<Upkeep, Error> {
-        let disk = self.disk.clone();
+        let _ = self.committer.with_writer(|writer| writer.keep_up()).await;
+        let mut upkeep = Upkeep::default();
+        let now = self.running.now();
+        for holding in &holdings {
+            upkeep.expired += holding.expire_unread(retention.unread, now);
+        }
+        upkeep.expired += self.delete_old(&holdings, retention.unread, now).await;
+        let _ = self.trim(read_beyond(&holdings, retention.read_bytes)).await;
+
+        for (prefix, cap) in caps {
+            let capped = || holdings.iter().filter(|it| it.topic.settings.name.starts_with(&prefix));
+            let is_over = || capped().map(|holding| holding.topic.stored_bytes()).sum::<u64>() >= cap;
+            if is_over() {
+                let _ = self.trim(capped().map(Holding::all_read).collect()).await;
+            }
+            if is_over() {
+                upkeep.over_cap.push(prefix);
+            }
+        }
+
+        upkeep.space = self.space().await?;
+        let reserve = retention.reserve_bytes.min(upkeep.space.total / 10);
+        if upkeep.space.free < 2 * reserve {
+            let _ = self.trim(holdings.iter().map(Holding::all_read).collect()).await;
+            upkeep.space = self.space().await?;
+        }
+        upkeep.disk_is_full = upkeep.space.free < reserve;
+        upkeep.disk_is_low = upkeep.space.free < 4 * reserve;
+        if upkeep.disk_is_low {
+            upkeep.largest_backlog = holdings.iter().flat_map(Holding::backlogs).max_by_key(|(_, bytes)| *bytes);
+        }
+        if !upkeep.disk_is_full {
+            let disk = self.disk.clone();
+            blocking(move || {
+                reserve_spare(&*disk);
+                Ok(())
+            })
+            .await?;
+        }
+        Ok(upkeep)
+    }
+
+    /// The manifest lets the segments go first, so that no start finds one missing.
+    pub(super) async fn trim(&self, mut trims: Vec<Trim>) -> Result<(), Error> {
+        trims.retain(|trim| trim.log.has_segment_below(trim.below));
+        if trims.is_empty() {
+            return Ok(());
+        }
+        let change = |trim: &Trim| Change::RemoveSegments { topic: trim.log.id, below: trim.below };
+        self.committer.commit(trims.iter().map(change).collect()).await?;
         blocking(move || {
-            let holdings: Vec<&Holding> = holdings.iter().collect();
-            let mut upkeep = Upkeep::default();
-            for holding in &holdings {
-                upkeep.expired += holding.expire(retention.unread, now)?;
-            }
-            keep_read_within(&holdings, retention.read_bytes)?;
-
-            for (prefix, cap) in caps {
-                let capped: Vec<_> = holdings
-                    .iter()
-                    .copied()
-                    .filter(|it| it.topic.settings.name.starts_with(&prefix))
-                    .collect();
-                let stored = || capped.iter().map(|holding| holding.topic.stored_bytes()).sum::<u64>();
-                if stored() >= cap {
-                    capped.iter().try_for_each(|holding| holding.delete_all_read(now))?;
-                }
-                upkeep.over_cap.extend((stored() >= cap).then_some(prefix));
-            }
-
-            upkeep.space = disk.space()?;
-            let reserve = retention.reserve_bytes.min(upkeep.space.total / 10);
-            if upkeep.space.free < 2 * reserve {
-                holdings.iter().try_for_each(|holding| holding.delete_all_read(now))?;
-                upkeep.space = disk.space()?;
-            }
-            upkeep.disk_is_full = upkeep.space.free < reserve;
-            upkeep.disk_is_low = upkeep.space.free < 4 * reserve;
-            if upkeep.disk_is_low {
-                upkeep.largest_backlog =
-                    holdings.iter().flat_map(|it| it.backlogs()).max_by_key(|(_, bytes)| *bytes);
-            }
-            Ok(upkeep)
+            trims.iter().for_each(|trim| trim.log.delete_below(trim.below));
+            Ok(())
         })
         .await
     }
+
+    /// Deletes the segments that are past every retention, and says how many unread messages they held.
+    async fn delete_old(&self, holdings: &[Holding], default: Duration, now: RunningMicros) -> u64 {
+        let mut trims = Vec::new();
+        let mut unread = Vec::new();
+        for holding in holdings.iter().filter(|holding| !holding.topic.settings.internal) {
+            let trim = holding.too_old(default, now);
+            if holding.subscriptions.is_empty() && holding.log.has_segment_below(trim.below) {
+                let segments = holding.log.segments();
+                let old = segments.iter().filter(|segment| segment.numbers.end <= trim.below);
+                unread.push((&holding.topic.settings.name, old.map(|segment| segment.count()).sum()));
+            }
+            trims.push(trim);
+        }
+        match self.trim(trims).await {
+            Ok(()) => unread.into_iter().map(|(name, count)| report_expired(name, count)).sum(),
+            Err(_) => 0,
+        }
+    }
+
+    async fn space(&self) -> Result<Space, Error> {
+        let disk = self.disk.clone();
+        blocking(move || Ok(disk.space()?)).await
+    }
 }
 
-/// Deletes the oldest read segments, over all topics, until the rest fit in `budget`.
-fn keep_read_within(holdings: &[&Holding], budget: u64) -> Result<(), Error> {
+/// The oldest read segments, over all topics, that do not fit in `budget`. Each topic keeps its last.
+fn read_beyond(holdings: &[Holding], budget: u64) -> Vec<Trim> {
     let mut read = Vec::new();
     for holding in holdings {
-        let (mut segments, end) = (holding.log.segments(), holding.read_end());
+        let read_end = holding.read_end();
+        let mut segments = holding.log.segments();
         segments.pop();
-        // Within a topic the order must hold even if the clock was set back.
-        let mut begun = UnixMicros::MIN;
-        for segment in segments.into_iter().take_while(|segment| segment.numbers.end <= end) {
-            begun = begun.max(segment.begun);
-            read.push((begun, segment.size, holding));
-        }
+        segments.retain(|segment| segment.numbers.end <= read_end);
+        read.extend(segments.into_iter().map(|segment| (segment, holding)));
     }
-    read.sort_by_key(|(begun, ..)| *begun);
-    let mut total: u64 = read.iter().map(|(_, size, _)| size).sum();
-    for (_, size, holding) in read {
+    read.sort_by_key(|(segment, _)| segment.begun);
+    let mut total: u64 = read.iter().map(|(segment, _)| segment.size).sum();
+    let mut trims = Vec::new();
+    for (segment, holding) in read {
         if total > budget || holding.topic.settings.internal {
-            holding.log.delete_oldest()?;
-            total -= size;
+            trims.push(Trim { log: holding.log.clone(), below: segment.numbers.end });
+            total -= segment.size;
         }
     }
-    Ok(())
+    trims
 }
 
 impl Holding {
@@ -111,60 +156,41 @@ impl Holding {
         self.subscriptions.iter().map(|subscription| subscription.oldest()).min().unwrap_or(0)
     }
 
-    /// Drops what is too old, and says how many of those were unread.
-    fn expire(&self, default: Duration, now: UnixMicros) -> Result<u64, Error> {
-        let (log, settings) = (&self.log, &self.topic.settings);
-        if settings.internal {
-            return Ok(0);
+    /// Drops from each subscription what is past its retention, and says how many messages that were.
+    fn expire_unread(&self, default: Duration, now: RunningMicros) -> u64 {
+        if self.topic.settings.internal {
+            return 0;
         }
-        let ago = |age: Duration| now.saturating_sub(age.as_micros().try_into().unwrap_or(i64::MAX));
-        let own = settings.retention.unwrap_or(default);
-        let (mut longest, mut expired) = (own, 0);
-        if log
-            .segments()
-            .last()
-            .is_some_and(|last| !last.numbers.is_empty() && last.begun < ago(SEGMENT_AGE.min(own)))
-        {
-            log.roll(now)?;
-        }
-        let segments = log.segments();
+        let mut expired = 0;
         for subscription in &self.subscriptions {
-            let (settings, oldest) = (subscription.settings(), subscription.oldest());
-            let retention = settings.retention.unwrap_or(own);
-            longest = longest.max(retention);
-            let holder = segments.iter().find(|segment| oldest < segment.numbers.end);
-            if holder.is_some_and(|segment| segment.begun < ago(retention)) {
-                let end = log.number_at(ago(retention))?;
-                if end > oldest {
-                    expired += report_expired(&settings.name, subscription.expire(end));
-                }
+            let settings = subscription.settings();
+            let retention = self.topic.settings.retention_for(settings.retention, default);
+            let end = self.log.end_before(ago(now, retention));
+            if end > subscription.oldest() {
+                expired += report_expired(&settings.name, subscription.expire(end));
             }
         }
-        let read_end = if self.subscriptions.is_empty() { u64::MAX } else { self.read_end() };
-        for pair in segments
-            .windows(2)
-            .take_while(|pair| pair[1].begun < ago(longest) && pair[0].numbers.end <= read_end)
-        {
-            log.delete_oldest()?;
-            if self.subscriptions.is_empty() {
-                expired += report_expired(&settings.name, pair[0].numbers.end - pair[0].numbers.start);
-            }
-        }
-        Ok(expired)
+        expired
     }
 
-    fn delete_all_read(&self, now: UnixMicros) -> Result<(), Error> {
-        // Deleting first frees the room that a roll needs.
-        keep_read_within(&[self], 0)?;
-        let log = &self.log;
-        if log
-            .segments()
-            .last()
-            .is_some_and(|last| !last.numbers.is_empty() && last.numbers.end <= self.read_end())
-        {
-            log.roll(now)?;
+    fn too_old(&self, default: Duration, now: RunningMicros) -> Trim {
+        let own = self.topic.settings.retention.unwrap_or(default);
+        let asked = self.subscriptions.iter().filter_map(|subscription| subscription.settings().retention);
+        let mut below = self.log.end_before(ago(now, asked.fold(own, Duration::max)));
+        if !self.subscriptions.is_empty() {
+            below = below.min(self.read_end());
         }
-        keep_read_within(&[self], 0)
+        self.trim_below(below)
+    }
+
+    fn all_read(&self) -> Trim {
+        self.trim_below(self.read_end())
+    }
+
+    /// A segment that is partly below `below` is ended, so that it can go once the rest of it is.
+    fn trim_below(&self, below: u64) -> Trim {
+        self.log.end_segment_below(below);
+        Trim { log: self.log.clone(), below }
     }
 
     fn backlogs(&self) -> Vec<(String, u64)> {
@@ -173,4 +199,8 @@ impl Holding {
         }
         self.subscriptions.iter().map(|it| (it.settings().name.clone(), it.backlog().bytes)).collect()
     }
+}
+
+fn ago(now: RunningMicros, age: Duration) -> RunningMicros {
+    now.saturating_sub(age.as_micros().try_into().unwrap_or(u64::MAX))
 }

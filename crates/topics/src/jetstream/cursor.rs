@@ -195,10 +195,19 @@ impl Cursor {
     }
 
     pub(crate) async fn seek(&self, time: UnixMicros) -> Result<(), Error> {
-        let (epoch, old) = (random_id()?, self.state.lock().epoch);
-        self.stream.add_consumer(epoch, Some(self.stream.place_at(time).await?), true).await?;
+        self.restart_at(Some(self.stream.place_at(time).await?)).await
+    }
+
+    /// Replaces its consumer with one that starts at `place`, or at the oldest message.
+    pub(super) async fn restart_at(&self, place: Option<u64>) -> Result<(), Error> {
+        let epoch = random_id()?;
+        let old = self.state.lock().epoch;
+        self.stream.add_consumer(epoch, place, true).await?;
         let stored = CursorDocument { settings: (*self.settings()).clone(), topic: self.stream.id, epoch };
-        self.write(&stored, old).await?;
+        if !self.write(&stored, old).await? {
+            self.stream.drop_consumer(epoch).await;
+            return Err(Error::JetStream("another node has replaced the subscription's consumer".into()));
+        }
         self.adopt(stored);
         self.stream.drop_consumer(old).await;
         Ok(())
@@ -268,15 +277,15 @@ impl Cursor {
         self.changed.notify_waiters();
     }
 
-    /// Does nothing if another node has replaced the consumer `over` since.
-    async fn write(&self, stored: &CursorDocument, over: u32) -> Result<(), Error> {
-        let (store, name) = (&self.stream.engines.store, document_name(&stored.settings.name));
-        if let Some(old) = store.document(&name).await?
-            && versioned::read::<CursorDocument>(&name, old.as_bytes())?.epoch == over
-        {
-            store.update_document(&name, Some(&old), &versioned::write(stored)?).await?;
+    /// Says whether it wrote. It does not if another node has replaced the consumer `over` since.
+    async fn write(&self, stored: &CursorDocument, over: u32) -> Result<bool, Error> {
+        let store = &self.stream.engines.store;
+        let name = document_name(&stored.settings.name);
+        let Some(old) = store.document(&name).await? else { return Ok(false) };
+        if versioned::read::<CursorDocument>(&name, old.as_bytes())?.epoch != over {
+            return Ok(false);
         }
-        Ok(())
+        Ok(store.update_document(&name, Some(&old), &versioned::write(stored)?).await?)
     }
 
     async fn info(&self) -> Result<ConsumerInfo, Error> {

@@ -30,7 +30,7 @@ pub(crate) use self::stream::Stream;
 use crate::batches::Batches;
 use crate::catalogue::Names;
 use crate::topic::Home;
-use crate::{Budget, Error, Retention, Subscription, Topic, TopicSettings, random_id, versioned};
+use crate::{Budget, Error, Retention, Subscription, Topic, TopicSettings, random_id, random_id_offset, versioned};
 
 /// The id of the stream that takes nothing but probes. A topic's id is odd.
 const PROBES: u32 = 0;
@@ -80,7 +80,7 @@ impl Store {
             stream.delete().await?;
             return Err(Error::Exists);
         }
-        Ok(self.open_topic(stored))
+        self.open_topic(stored)
     }
 
     pub(crate) async fn mark_deleted(&self, topic: &Topic) -> Result<(), Error> {
@@ -119,7 +119,7 @@ impl Store {
             }
             let stored: TopicDocument = versioned::read(&name, text.as_bytes())?;
             let (id, is_deleted) = (stored.id, name == document::deleted_name(stored.id));
-            let topic = gone.remove(&id).unwrap_or_else(|| self.open_topic(stored));
+            let topic = gone.remove(&id).map_or_else(|| self.open_topic(stored), Ok)?;
             if is_deleted {
                 drop(topic.batches.close());
             } else {
@@ -168,11 +168,14 @@ impl Store {
         Ok(())
     }
 
-    fn open_topic(&self, TopicDocument { settings, id, base }: TopicDocument) -> Arc<Topic> {
+    fn open_topic(&self, TopicDocument { settings, id, base }: TopicDocument) -> Result<Arc<Topic>, Error> {
         let stream = Stream::new(&self.engines, id, base);
-        let batches = Batches::new(id, &settings.name, self.budget.clone(), 1, 0);
-        tokio::spawn(batches.clone().commit_to(Publisher::new(stream.clone())));
-        Arc::new(Topic { settings, batches, home: Home::Stream(stream) })
+        // A topic has one batch scheduled at a time, so the channel holds at most one.
+        let (sender, scheduled) = tokio::sync::mpsc::unbounded_channel();
+        let schedule = Box::new(move |batches: &Arc<Batches>| drop(sender.send(batches.clone())));
+        let batches = Batches::new(id, &settings.name, self.budget.clone(), 1, random_id_offset()?, schedule);
+        tokio::spawn(Publisher::new(stream.clone()).store_batches(scheduled));
+        Ok(Arc::new(Topic { settings, batches, home: Home::Stream(stream) }))
     }
 
     fn age_of(&self, topic: &Arc<Topic>, also: Option<Duration>) -> Option<Duration> {

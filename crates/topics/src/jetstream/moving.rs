@@ -53,7 +53,7 @@ impl Topics {
                 publisher
                     .publish(
                         messages
-                            .map(|it| encode(it.time, &it.attributes, &it.payload, &mut buffer))
+                            .map(|it| encode(it.id, it.time, &it.attributes, &it.payload, &mut buffer))
                             .collect(),
                     )
                     .await?;

@@ -3,6 +3,7 @@
 //! | Bytes | Holds |
 //! |---|---|
 //! | 1 | The version of this layout |
+//! | 8 | The message's id. Version 1 has none: there it is the message's number. |
 //! | 8 | The message's time if it was moved here, or zero to go by JetStream's |
 //! | 4 | The length of the attributes, which come next, and then the payload |
 //!
@@ -19,13 +20,14 @@ use futures_util::StreamExt as _;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::sync::mpsc;
 
 use super::engines::{Engines, Outcome, PATIENCE, unreachable};
-use crate::batches::Sink;
+use crate::batches::{Batches, RETRY_AFTER_FAILURE, let_others_add};
 use crate::record::{self, Header};
 use crate::{Error, Message, UnixMicros};
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 /// So much is sent before waiting for JetStream, and is sent again if any of it fails.
 const WINDOW_BYTES: usize = 1 << 20;
 
@@ -54,8 +56,9 @@ pub(super) struct Publisher {
     inbox: Option<(Subject, Subscriber)>,
 }
 
-pub(super) fn encode(kept_time: UnixMicros, attributes: &[u8], payload: &[u8], out: &mut BytesMut) -> Bytes {
+pub(super) fn encode(id: u64, kept_time: UnixMicros, attributes: &[u8], payload: &[u8], out: &mut BytesMut) -> Bytes {
     out.put_u8(VERSION);
+    out.put_u64_le(id);
     out.put_i64_le(kept_time);
     out.put_u32_le(attributes.len() as u32);
     out.extend_from_slice(attributes);
@@ -127,15 +130,17 @@ impl Stream {
     ) -> Result<Message, Error> {
         let damaged =
             || Error::Damaged { file: self.name.clone(), cause: format!("message {place} is cut short") };
-        match bytes.try_get_u8().map_err(|_| damaged())? {
-            VERSION => {}
+        let number = self.base + place;
+        let id = match bytes.try_get_u8().map_err(|_| damaged())? {
+            1 => number,
+            VERSION => bytes.try_get_u64_le().map_err(|_| damaged())?,
             found => return Err(Error::NewerFormat { file: self.name.clone(), found: found.into() }),
-        }
+        };
         let kept_time = bytes.try_get_i64_le().map_err(|_| damaged())?;
         let length = bytes.try_get_u32_le().ok().filter(|&length| length as usize <= bytes.len());
         let attributes = bytes.split_to(length.ok_or_else(damaged)? as usize);
         let time = if kept_time == 0 { stored_at } else { kept_time };
-        Ok(Message { id: self.base + place, number: self.base + place, time, attributes, payload: bytes })
+        Ok(Message { id, number, time, attributes, payload: bytes })
     }
 
     /// `None` if that message has expired.
@@ -206,24 +211,34 @@ impl Publisher {
         self.inbox = Some((inbox, answers));
         Ok(())
     }
-}
 
-impl Sink for Publisher {
-    async fn store(&mut self, batch: &mut Vec<u8>, _: u64) -> Result<(), Error> {
-        let mut done = 0;
-        while done < batch.len() && !self.stream.is_removed.load(Relaxed) {
-            let mut buffer = BytesMut::with_capacity(WINDOW_BYTES.min(batch.len() - done));
-            let (mut window, mut end) = (Vec::new(), done);
-            while let Some(header) =
-                Header::parse(self.stream.id, &batch[end..]).filter(|_| end - done < WINDOW_BYTES)
-            {
-                let (attributes, payload) =
-                    batch[end + record::HEADER..end + header.size].split_at(header.attributes);
-                window.push(encode(0, attributes, payload, &mut buffer));
+    /// Stores each batch that is announced in `scheduled`, until the topic is dropped.
+    pub(super) async fn store_batches(mut self, mut scheduled: mpsc::UnboundedReceiver<Arc<Batches>>) {
+        while let Some(batches) = scheduled.recv().await {
+            let_others_add().await;
+            let Some(batch) = batches.take() else { continue };
+            let mut rest = &batch.records[..];
+            while let Err(error) = self.store(&mut rest, batches.id_offset).await {
+                batches.fail(&error);
+                tokio::time::sleep(RETRY_AFTER_FAILURE).await;
+            }
+            batches.finish(&batch);
+        }
+    }
+
+    /// Takes what JetStream has acknowledged off the front of `records`.
+    async fn store(&mut self, records: &mut &[u8], id_offset: u64) -> Result<(), Error> {
+        while !records.is_empty() && !self.stream.is_removed.load(Relaxed) {
+            let mut buffer = BytesMut::with_capacity(WINDOW_BYTES.min(records.len()));
+            let mut window = Vec::new();
+            let mut end = 0;
+            while let Some(header) = Header::parse(self.stream.id, &records[end..]).filter(|_| end < WINDOW_BYTES) {
+                let (attributes, payload) = records[end + record::HEADER..end + header.size].split_at(header.attributes);
+                window.push(encode(id_offset + header.number, 0, attributes, payload, &mut buffer));
                 end += header.size;
             }
-            self.publish(window).await.inspect_err(|_| drop(batch.drain(..done)))?;
-            done = end;
+            self.publish(window).await?;
+            *records = &records[end..];
         }
         Ok(())
     }

@@ -97,6 +97,7 @@ impl Store {
             subscription,
             "JetStream has lost this subscription's place; it starts at the oldest message"
         );
-        cursor.stream.add_consumer(epoch, None, true).await
+        // Under a new epoch, so that no earlier ack id can name a message of a stream that was made anew.
+        cursor.restart_at(None).await
     }
 }

@@ -79,5 +79,46 @@ async fn a_deleted_topic_is_kept_until_its_last_subscription_goes() {
 
     store.topics.delete_subscription("s").await.unwrap();
     assert!(matches!(waiting.next().await, Err(Error::Gone)));
-    assert_eq!(store.disk.list().unwrap(), [""; 0]);
+    assert_eq!(segment_files(&store.disk), [""; 0]);
+
+    let payload = format!("{:0200}", 2);
+    let holds_it = |name: &String| contents(&store.disk, name).windows(200).any(|it| it == payload.as_bytes());
+    assert!(store.disk.list().unwrap().iter().any(holds_it));
+    store.tidy_at(63 * SECOND, Retention::default()).await;
+    assert!(!store.disk.list().unwrap().iter().any(holds_it));
+}
+
+#[tokio::test]
+async fn an_attribute_can_have_any_name() {
+    let store = Fixture::new().await;
+    let own = [(Attribute::Named("größe"), "7"), (Attribute::GatewayId, "hub"), (Attribute::Named(""), "")];
+    store.topic.append(&Attributes::default(), &own, b"", 0).unwrap().await;
+    let deliveries = store.after_power_cut().await.consumer("s", 1).await.take().await.unwrap();
+    assert_eq!(deliveries[0].message.attributes().collect::<Vec<_>>(), own);
+}
+
+#[tokio::test]
+async fn seek_goes_by_each_message_when_the_clock_has_jumped() {
+    let store = Fixture::new().await;
+    let year = 365 * 86_400 * SECOND;
+    for value in 0..60 {
+        let jump = if (20..23).contains(&value) { year } else if value == 50 { -year } else { 0 };
+        store.append(value, value as i64 * SECOND + jump).await;
+    }
+    store.subscription("s").await.unwrap().seek(40 * SECOND).await.unwrap();
+    assert_eq!(store.drain("s").await, [list(20..23), list(40..50), list(51..60)].concat());
+}
+
+#[tokio::test]
+async fn a_delivery_says_that_it_may_be_a_repeat_after_a_restart_too() {
+    let repeats = async |store: &Fixture| {
+        let deliveries = store.consumer("s", 9).await.take().await.unwrap();
+        deliveries.iter().map(|delivery| delivery.is_redelivery).collect::<Vec<_>>()
+    };
+    let store = Fixture::new().await;
+    store.store(0..2).await;
+    assert_eq!(repeats(&store).await, [false, false]);
+    assert_eq!(repeats(&store.after_power_cut().await).await, [true, true]);
+    store.store(2..3).await;
+    assert_eq!(repeats(&Fixture::open(store.close().await).await.unwrap()).await, [true, true, false]);
 }

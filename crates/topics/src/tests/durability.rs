@@ -26,9 +26,10 @@ async fn neither_a_receipt_nor_a_consumer_sees_a_message_before_its_sync() {
 
 #[tokio::test(start_paused = true)]
 async fn a_failed_write_is_never_acknowledged_and_is_retried_until_the_disk_mends() {
-    for changes in 0..2 {
+    for changes in 0..3 {
         let store = Fixture::new().await;
         store.store(0..2).await;
+        store.disk.drop_what_fails_to_sync(true);
         store.disk.fail_after(Some(changes));
         let mut receipt = store.append(2, 2 * SECOND);
         tokio::time::sleep(Duration::from_secs(5)).await;
@@ -58,57 +59,82 @@ async fn sparse_acknowledgements_survive_a_restart() {
 }
 
 #[tokio::test]
-async fn a_flipped_bit_anywhere_costs_at_most_its_own_message_and_is_kept_aside() {
+async fn topics_and_subscriptions_share_one_sync() {
     let store = Fixture::new().await;
-    store.store(0..40).await;
-    let name = store.disk.list().unwrap().into_iter().find(|name| name.ends_with("01.log")).unwrap();
-    for offset in (0..store.disk.open(&name).unwrap().size().unwrap()).step_by(13) {
-        let disk = store.disk.after_power_cut(0);
-        let (file, mut byte) = (disk.open(&name).unwrap(), [0]);
-        file.read_at(&mut byte, offset).unwrap();
-        file.write_at(&[byte[0] ^ 0x10], offset).unwrap();
+    store.store(0..1).await;
+    let consumer = store.consumer("s", 1).await;
+    consumer.subscription.acknowledge(&ids(&consumer.take().await.unwrap()));
+    let mut topics = Vec::new();
+    for name in ["a", "b", "c"] {
+        topics.push(topic_or_new(&store.topics, name).await.unwrap());
+    }
+    let store_in_all = || futures_util::future::join_all(topics.iter().map(|topic| append_to(topic, 1, 0)));
 
-        let damaged = Fixture::open(disk).await.unwrap();
-        let record = offset.checked_sub(embedded::segment::HEADER).map(|offset| offset / (32 + 13 + 200));
-        let expected: Vec<u64> =
-            (0..40).filter(|&value| Some(value) != record.filter(|&record| record < 17)).collect();
-        assert_eq!(damaged.drain("s").await, expected, "offset {offset}");
-        let kept = damaged.disk.list().unwrap().iter().any(|name| name.ends_with(".damaged"));
-        assert_eq!(kept, expected.len() < 40);
+    let before = store.disk.syncs();
+    let (_, saved) = tokio::join!(store_in_all(), consumer.subscription.save());
+    saved.unwrap();
+    assert_eq!(store.disk.syncs() - before, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_disk_that_takes_no_writes_can_still_be_drained() {
+    let store = Fixture::new().await;
+    store.subscription("s").await.unwrap();
+    store.store(0..30).await;
+    let store = store.after_power_cut().await;
+    let subscription = store.subscription("s").await.unwrap();
+    store.disk.fail_after(Some(0));
+    assert_eq!(store.drain("s").await, list(0..30));
+    subscription.save().await.unwrap();
+    assert!(matches!(subscription.seek(i64::MAX).await, Err(Error::Unwritable(_))));
+
+    store.disk.fail_after(None);
+    store.topics.save_subscriptions().await.unwrap();
+    assert_eq!(store.after_power_cut().await.drain("s").await, [0; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_no_byte_free_it_starts_is_drained_and_goes_on() {
+    for is_clean in [true, false] {
+        let store = Fixture::new().await;
+        store.subscription("s").await.unwrap();
+        store.store(0..10).await;
+        store.disk.leave_free(Some(0));
+        let disk = if is_clean { store.close().await } else { store.disk.after_kill() };
+        disk.leave_free(Some(0));
+
+        let store = Fixture::open(disk).await.unwrap();
+        let mut receipt = store.append(10, 0);
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        assert!(!is_ready(&mut receipt));
+        assert_eq!(store.drain("s").await, list(0..10));
+        store.subscription("s").await.unwrap().embedded().unwrap().write().await.unwrap();
+        store.tidy_at(0, Retention::default()).await;
+        receipt.await;
+        assert_eq!(store.after_power_cut().await.drain("s").await, [10]);
     }
 }
 
-#[tokio::test]
-async fn a_damaged_segment_delivers_only_what_was_stored_in_order_and_takes_more() {
+#[tokio::test(start_paused = true)]
+async fn a_topic_that_waits_for_room_can_be_deleted_to_make_it() {
     let store = Fixture::new().await;
-    store.store(0..40).await;
-    let segments: Vec<_> =
-        store.disk.list().unwrap().into_iter().filter(|name| name.ends_with(".log")).collect();
-    for seed in weirgate_testbed::seeds() {
-        let (disk, mut random) = (store.disk.after_power_cut(0), fastrand::Rng::with_seed(seed));
-        let name = random.choice(&segments).unwrap();
-        let file = disk.open(name).unwrap();
-        // The zeros that were written ahead are left out, so that the damage hits records.
-        let mut bytes = vec![0; file.size().unwrap().min(4_200) as usize];
-        file.read_at(&mut bytes, 0).unwrap();
-        disk.create(name).unwrap().write_at(&weirgate_testbed::mutate(bytes, &mut random), 0).unwrap();
-
-        let damaged = Fixture::open(disk).await.unwrap();
-        damaged.store(40..41).await;
-        let found = damaged.drain("s").await;
-        assert!(
-            found.is_sorted_by(|a, b| a < b) && found.len() >= 35 && found.last() == Some(&40),
-            "seed {seed}: {found:?}"
-        );
-        damaged.topics.close().await.unwrap();
-    }
+    store.store(0..10).await;
+    store.disk.leave_free(Some(0));
+    let receipt = store.append(10, 0);
+    store.topics.delete_topic("t").await.unwrap();
+    receipt.await;
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    assert_eq!(segment_files(&store.disk), [""; 0]);
 }
 
 #[tokio::test]
 async fn a_newer_format_is_refused_by_name() {
-    let store = Fixture::new().await;
-    let name = embedded::topic_file_name(store.topic.batches.id);
-    store.disk.create(&name).unwrap().write_at(br#"{"version":2}"#, 0).unwrap();
-    let error = Fixture::open(store.disk.clone()).await.err().unwrap();
-    assert_eq!(error.to_string(), format!("{name} has format version 2, which needs a newer Weirgate"));
+    let disk = Fixture::new().await.close().await;
+    let mut bytes = contents(&disk, "manifest.0");
+    bytes[12] = 3;
+    let checksum = crc32fast::hash(&bytes[4..]);
+    bytes[..4].copy_from_slice(&checksum.to_le_bytes());
+    disk.create("manifest.0").unwrap().write_at(&bytes, 0).unwrap();
+    let error = Fixture::open(disk).await.err().unwrap();
+    assert_eq!(error.to_string(), "manifest.0 has format version 3, which needs a newer Weirgate");
 }

@@ -1,9 +1,12 @@
+mod damage;
 mod delivery;
 mod durability;
+mod ids;
 mod power_cuts;
 mod retention;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::*;
@@ -16,6 +19,8 @@ struct Fixture {
     disk: SimulatedDisk,
     topics: Topics,
     topic: Arc<Topic>,
+    /// In microseconds. It stands still until a test moves it.
+    uptime: Arc<AtomicI64>,
 }
 
 impl Fixture {
@@ -24,12 +29,33 @@ impl Fixture {
     }
 
     async fn open(disk: SimulatedDisk) -> Result<Self, Error> {
-        let topics = Topics::open(Arc::new(disk.clone()), Budget::new(1 << 20), 0).await?;
-        let topic = match topics.topic("t") {
-            Some(topic) => topic,
-            None => topics.create_topic(TopicSettings { name: "t".into(), ..Default::default() }).await?,
-        };
-        Ok(Self { disk, topics, topic })
+        let uptime = Arc::new(AtomicI64::new(0));
+        let read = uptime.clone();
+        let read: Uptime = Arc::new(move || Duration::from_micros(read.load(Relaxed) as u64));
+        let inspection = Inspection::of(Arc::new(disk.clone()), Depth::Start)?;
+        let topics = Topics::open(inspection, Budget::new(1 << 20), read).await?;
+        let topic = topic_or_new(&topics, "t").await?;
+        Ok(Self { disk, topics, topic, uptime })
+    }
+
+    /// Stops cleanly, and gives the disk.
+    async fn close(self) -> SimulatedDisk {
+        self.topics.close().await.unwrap();
+        self.topics.close_files().await.unwrap();
+        self.disk
+    }
+
+    /// A new disk with a backup of this one on it.
+    fn backup(&self) -> SimulatedDisk {
+        let copy = SimulatedDisk::default();
+        back_up(Arc::new(self.disk.clone()), |name, bytes| copy.create(name)?.write_at(bytes, 0)).unwrap();
+        copy
+    }
+
+    /// A round of upkeep after it has run for this long in all.
+    async fn tidy_at(&self, uptime: UnixMicros, retention: Retention) -> Upkeep {
+        self.uptime.fetch_max(uptime, Relaxed);
+        self.topics.tidy(retention, vec![]).await.unwrap()
     }
 
     async fn after_power_cut(&self) -> Self {
@@ -37,14 +63,13 @@ impl Fixture {
     }
 
     fn append(&self, value: u64, time: UnixMicros) -> Receipt {
-        let shared = Attributes::new(&[(Attribute::DeviceId, "pump")]);
-        let payload = format!("{value:0200}");
-        self.topic.append(&shared, &[(Attribute::SubFolder, "a/b")], payload.as_bytes(), time).unwrap()
+        append_to(&self.topic, value, time)
     }
 
-    /// Stores each value at that many seconds.
+    /// Stores each value at that many seconds, by both clocks.
     async fn store(&self, values: std::ops::Range<u64>) {
         for value in values {
+            self.uptime.fetch_max(value as i64 * SECOND, Relaxed);
             self.append(value, value as i64 * SECOND).await;
         }
     }
@@ -69,6 +94,27 @@ impl Fixture {
         consumer.subscription.acknowledge(&ids(&deliveries));
         values(&deliveries)
     }
+}
+
+async fn topic_or_new(topics: &Topics, name: &str) -> Result<Arc<Topic>, Error> {
+    match topics.topic(name) {
+        Some(topic) => Ok(topic),
+        None => topics.create_topic(TopicSettings { name: name.into(), ..Default::default() }).await,
+    }
+}
+
+fn append_to(topic: &Topic, value: u64, time: UnixMicros) -> Receipt {
+    let shared = Attributes::new(&[(Attribute::DeviceId, "pump")]);
+    let payload = format!("{value:0200}");
+    topic.append(&shared, &[(Attribute::SubFolder, "a/b")], payload.as_bytes(), time).unwrap()
+}
+
+fn segment_files(disk: &SimulatedDisk) -> Vec<String> {
+    disk.list().unwrap().into_iter().filter(|name| name.ends_with(".log")).collect()
+}
+
+fn contents(disk: &SimulatedDisk, name: &str) -> Vec<u8> {
+    crate::disk::read_if_present(disk, name).unwrap().unwrap()
 }
 
 fn values(deliveries: &[Delivery]) -> Vec<u64> {

@@ -1,14 +1,20 @@
-//! Seeded schedules of appends, acknowledgements and retention, each cut short by power cuts at any
-//! step, recovery included. `POWER_CUT_SCHEDULES` sets how many are run.
+//! Seeded schedules of appends, acknowledgements, deletions and retention on several topics. Each is cut
+//! short by kills and power cuts at any step, recovery included. `POWER_CUT_SCHEDULES` sets how many are run.
 
 use std::collections::BTreeSet;
 
+use futures_util::future::join_all;
+
 use super::*;
 
-/// What the outside world was told.
+/// Each has a subscription of the same name.
+const TOPICS: [&str; 2] = ["t", "u"];
+
+/// What the outside world was told of one topic.
 #[derive(Default)]
 struct Promises {
     next_value: u64,
+    /// It was acknowledged to its sender, or shown to a consumer.
     stored: BTreeSet<u64>,
     /// A consumer sent the acknowledgement, so the message may be gone.
     released: BTreeSet<u64>,
@@ -16,70 +22,150 @@ struct Promises {
     settled: BTreeSet<u64>,
 }
 
-/// Runs until the disk fails.
-async fn work(disk: SimulatedDisk, random: &mut fastrand::Rng, promises: &mut Promises) -> Option<()> {
-    let store = Fixture::open(disk).await.ok()?;
-    let subscription = store.subscription("s").await.ok()?;
-    while !store.disk.has_failed() {
-        match random.u8(..8) {
-            0..5 => {
-                let batch = promises.next_value..promises.next_value + random.u64(1..12);
-                promises.next_value = batch.end;
-                for (value, receipt) in batch.map(|value| (value, store.append(value, 0))).collect::<Vec<_>>()
-                {
-                    tokio::time::timeout(Duration::from_millis(100), receipt).await.ok()?;
-                    promises.stored.insert(value);
+struct Schedule {
+    seed: u64,
+    random: fastrand::Rng,
+    promises: [Promises; 2],
+}
+
+impl Schedule {
+    /// Runs until the disk fails, or it has stopped cleanly.
+    async fn run(&mut self, disk: SimulatedDisk) -> Option<()> {
+        let store = match Fixture::open(disk).await {
+            Err(Error::Loss(finding)) => panic!("seed {}: {finding}", self.seed),
+            opened => opened.ok()?,
+        };
+        let mut subscriptions = Vec::new();
+        for name in TOPICS {
+            subscriptions.push(subscribe(&store, name).await.ok()?);
+        }
+        while !store.disk.has_failed() {
+            match self.random.u8(..32) {
+                0..16 => self.append(&subscriptions).await?,
+                16..23 => {
+                    let topic = self.random.usize(..TOPICS.len());
+                    self.consume(topic, &subscriptions[topic]).await?;
                 }
-            }
-            5..7 => {
-                let mut taken = store.consumer("s", random.usize(1..40)).await.take().await.ok()?;
-                assert!(values(&taken).iter().all(|value| !promises.settled.contains(value)));
-                let refused: Vec<_> = taken.extract_if(.., |_| random.u8(..8) == 0).collect();
-                subscription.extend(&ids(&refused), Duration::ZERO);
-                subscription.acknowledge(&ids(&taken));
-                promises.released.extend(values(&taken));
-                if random.bool() {
-                    subscription.save().await.ok()?;
-                    promises.settled.extend(values(&taken));
+                23..26 => {
+                    let caps = if self.random.bool() { vec![(String::new(), 0)] } else { vec![] };
+                    store.topics.tidy(Retention { read_bytes: 0, ..Retention::default() }, caps).await.ok()?;
                 }
-            }
-            _ => {
-                let caps = if random.bool() { vec![("t".to_owned(), 0)] } else { vec![] };
-                store.topics.tidy(Retention { read_bytes: 0, ..Retention::default() }, caps, 0).await.ok()?;
+                26..29 => self.make_and_delete_a_topic(&store).await?,
+                29..31 => self.append_through_a_failure(&store, &subscriptions).await?,
+                _ => return store.topics.close_files().await.ok(),
             }
         }
+        None
     }
-    None
+
+    /// Batches of any size, to one topic or to both at once.
+    fn start_appending(&mut self, subscriptions: &[Arc<Subscription>]) -> Vec<(usize, u64, Receipt)> {
+        let mut receipts = Vec::new();
+        for (topic, promises) in self.promises.iter_mut().enumerate() {
+            let most = [0, 3, 12][self.random.usize(..3)];
+            for _ in 0..self.random.u64(0..=most) {
+                let value = promises.next_value;
+                promises.next_value += 1;
+                receipts.push((topic, value, append_to(&subscriptions[topic].topic, value, 0)));
+            }
+        }
+        receipts
+    }
+
+    async fn finish_appending(&mut self, receipts: Vec<(usize, u64, Receipt)>, patience: Duration) -> Option<()> {
+        let wait = |(topic, value, receipt)| async move { tokio::time::timeout(patience, receipt).await.map(|()| (topic, value)) };
+        let outcomes: Vec<Result<(usize, u64), _>> = join_all(receipts.into_iter().map(wait)).await;
+        for &(topic, value) in outcomes.iter().flatten() {
+            self.promises[topic].stored.insert(value);
+        }
+        outcomes.iter().all(Result::is_ok).then_some(())
+    }
+
+    async fn append(&mut self, subscriptions: &[Arc<Subscription>]) -> Option<()> {
+        let receipts = self.start_appending(subscriptions);
+        self.finish_appending(receipts, Duration::from_millis(100)).await
+    }
+
+    /// The disk fails for a moment, and the process goes on.
+    async fn append_through_a_failure(&mut self, store: &Fixture, subscriptions: &[Arc<Subscription>]) -> Option<()> {
+        store.disk.drop_what_fails_to_sync(true);
+        store.disk.fail_after(Some(self.random.u64(..8)));
+        let receipts = self.start_appending(subscriptions);
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        store.disk.fail_after(None);
+        let appended = self.finish_appending(receipts, Duration::from_secs(2)).await;
+        store.disk.drop_what_fails_to_sync(false);
+        store.disk.fail_after(Some(self.random.u64(..60)));
+        assert!(appended.is_some(), "seed {}: it did not go on", self.seed);
+        appended
+    }
+
+    async fn consume(&mut self, topic: usize, subscription: &Arc<Subscription>) -> Option<()> {
+        let terms = Terms { max_messages: self.random.usize(1..40), max_bytes: usize::MAX, lease: Some(LEASE) };
+        let mut taken = Consumer::new(subscription.clone(), terms).take().await.ok()?;
+        let promises = &mut self.promises[topic];
+        assert!(values(&taken).iter().all(|value| !promises.settled.contains(value)), "seed {}", self.seed);
+        promises.stored.extend(values(&taken));
+        let refused: Vec<_> = taken.extract_if(.., |_| self.random.u8(..8) == 0).collect();
+        subscription.extend(&ids(&refused), Duration::ZERO);
+        subscription.acknowledge(&ids(&taken));
+        promises.released.extend(values(&taken));
+        if self.random.bool() {
+            subscription.embedded()?.write().await.ok()?;
+            promises.settled.extend(values(&taken));
+        }
+        Some(())
+    }
+
+    /// Its batch is large enough to be synced in its segment, which puts the file's name on disk.
+    async fn make_and_delete_a_topic(&mut self, store: &Fixture) -> Option<()> {
+        let topic = topic_or_new(&store.topics, "brief").await.ok()?;
+        let last = (0..6).map(|value| append_to(&topic, value, 0)).last()?;
+        tokio::time::timeout(Duration::from_millis(100), last).await.ok()?;
+        store.topics.delete_topic("brief").await.ok()
+    }
+
+    async fn check(&self, disk: SimulatedDisk) {
+        let seed = self.seed;
+        let store = Fixture::open(disk).await.unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+        for (name, promises) in TOPICS.into_iter().zip(&self.promises) {
+            subscribe(&store, name).await.unwrap();
+            let found = store.drain(name).await;
+            assert!(found.is_sorted_by(|a, b| a < b), "seed {seed}: out of order");
+            let mut owed = promises.stored.difference(&promises.released);
+            assert_eq!(owed.find(|value| !found.contains(value)), None, "seed {seed}: lost");
+            assert_eq!(found.iter().find(|value| promises.settled.contains(value)), None, "seed {seed}: came again");
+        }
+        let findings = Inspection::of(Arc::new(store.close().await), Depth::Full).unwrap().findings().to_vec();
+        assert_eq!(findings, [], "seed {seed}");
+    }
+}
+
+async fn subscribe(store: &Fixture, name: &str) -> Result<Arc<Subscription>, Error> {
+    let topic = topic_or_new(&store.topics, name).await?;
+    match store.topics.subscription(name) {
+        Some(subscription) => Ok(subscription),
+        None => store.topics.create_subscription(&topic, SubscriptionSettings { name: name.into(), ..Default::default() }).await,
+    }
+}
+
+fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()
 }
 
 #[test]
 fn nothing_acknowledged_is_lost_in_a_power_cut() {
-    let schedules = std::env::var("POWER_CUT_SCHEDULES").map_or(300, |count| count.parse().unwrap());
+    let schedules = std::env::var("POWER_CUT_SCHEDULES").map_or(400, |count| count.parse().unwrap());
     for seed in 0..schedules {
-        let (mut random, mut promises) = (fastrand::Rng::with_seed(seed), Promises::default());
-        let runtime = || {
-            tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()
-        };
+        let mut schedule = Schedule { seed, random: fastrand::Rng::with_seed(seed), promises: Default::default() };
         let mut disk = SimulatedDisk::default();
-        for _ in 0..4 {
-            let changes = if random.u8(..4) == 0 { random.u64(..8) } else { random.u64(..70) };
-            disk.fail_after(Some(changes));
-            runtime().block_on(work(disk.clone(), &mut random, &mut promises));
+        for _ in 0..8 {
+            let most = [20, 20, 120][schedule.random.usize(..3)];
+            disk.fail_after(Some(schedule.random.u64(..most)));
+            runtime().block_on(schedule.run(disk.clone()));
             // A process can also die and leave the kernel's cache to a later power cut.
-            if random.u8(..3) > 0 {
-                disk = disk.after_power_cut(random.u64(..));
-            }
+            disk = if schedule.random.bool() { disk.after_kill() } else { disk.after_power_cut(schedule.random.u64(..)) };
         }
-
-        let disk = disk.after_power_cut(seed);
-        let found = runtime().block_on(async { Fixture::open(disk).await.unwrap().drain("s").await });
-        assert!(found.is_sorted_by(|a, b| a < b), "seed {seed}: out of order");
-        let mut owed = promises.stored.difference(&promises.released);
-        assert_eq!(owed.find(|value| !found.contains(value)), None, "seed {seed}: lost");
-        assert_eq!(
-            found.iter().find(|value| promises.settled.contains(value)),
-            None,
-            "seed {seed}: came again"
-        );
+        runtime().block_on(schedule.check(disk.after_power_cut(seed)));
     }
 }

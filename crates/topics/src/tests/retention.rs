@@ -3,8 +3,8 @@ use super::*;
 const WEEK: UnixMicros = 7 * 86_400 * SECOND;
 
 impl Fixture {
-    async fn tidy(&self, now: UnixMicros) -> Upkeep {
-        self.topics.tidy(Retention::default(), vec![], now).await.unwrap()
+    async fn tidy(&self, uptime: UnixMicros) -> Upkeep {
+        self.tidy_at(uptime, Retention::default()).await
     }
 }
 
@@ -27,7 +27,7 @@ async fn a_topic_without_a_subscription_keeps_its_messages_until_they_expire() {
     let store = Fixture::new().await;
     store.store(0..100).await;
     let none_read = Retention { read_bytes: 0, ..Retention::default() };
-    assert_eq!(store.topics.tidy(none_read, vec![], 7_200 * SECOND).await.unwrap().expired, 0);
+    assert_eq!(store.tidy_at(7_200 * SECOND, none_read).await.expired, 0);
     assert_eq!(store.after_power_cut().await.drain("s").await, list(0..100));
 
     assert_eq!(store.tidy(WEEK + 7_201 * SECOND).await.expired, 100);
@@ -44,7 +44,7 @@ async fn read_messages_stay_within_their_budget_and_a_watcher_holds_none_back() 
     store.store(0..100).await;
     store.drain("s").await;
     let retention = Retention { read_bytes: 9_000, ..Retention::default() };
-    store.topics.tidy(retention, vec![], 100 * SECOND).await.unwrap();
+    store.tidy_at(100 * SECOND, retention).await;
 
     store.subscription("s").await.unwrap().seek(0).await.unwrap();
     assert_eq!(store.drain("s").await, list(51..100));
@@ -53,14 +53,13 @@ async fn read_messages_stay_within_their_budget_and_a_watcher_holds_none_back() 
 
 #[tokio::test]
 async fn a_short_disk_names_the_largest_backlog_and_loses_only_what_was_read() {
-    let store = Fixture::new().await;
+    let store = Fixture::open(SimulatedDisk::with_capacity(200_000)).await.unwrap();
     for name in ["fast", "slow"] {
         store.subscription(name).await.unwrap();
     }
     store.store(0..500).await;
     store.drain("fast").await;
-    let Space { free, total } = store.disk.space().unwrap();
-    store.disk.set_capacity(total - free + 1_000);
+    store.disk.leave_free(Some(1_000));
     let upkeep = store.tidy(0).await;
     assert!(upkeep.disk_is_low && upkeep.disk_is_full);
     assert_eq!(upkeep.largest_backlog.unwrap().0, "slow");
@@ -74,8 +73,39 @@ async fn a_cap_holds_until_its_messages_are_read() {
     let store = Fixture::new().await;
     store.store(0..10).await;
     let tidy =
-        || store.topics.tidy(Retention::default(), vec![("t".into(), 1_000), ("other".into(), 1_000)], 0);
+        || store.topics.tidy(Retention::default(), vec![("t".into(), 1_000), ("other".into(), 1_000)]);
     assert_eq!(tidy().await.unwrap().over_cap, ["t"]);
     store.drain("s").await;
     assert!(tidy().await.unwrap().over_cap.is_empty());
+}
+
+#[tokio::test]
+async fn only_running_time_ages_a_message_and_it_is_stored() {
+    let store = Fixture::new().await;
+    store.subscription("s").await.unwrap();
+    store.append(0, -50 * 52 * WEEK).await;
+    store.append(1, 52 * WEEK).await;
+    assert_eq!(store.tidy(WEEK - 20 * SECOND).await.expired, 0);
+
+    let store = store.after_power_cut().await;
+    assert_eq!(store.tidy(20 * SECOND).await.expired, 0);
+    assert_eq!(store.tidy(21 * SECOND).await.expired, 2);
+}
+
+#[tokio::test]
+async fn the_longer_of_a_topics_and_a_subscriptions_retention_applies() {
+    for (of_topic, of_subscription, expected) in
+        [(Some(86_400), Some(600), 86_400), (Some(600), Some(86_400), 86_400), (None, Some(600), 600)]
+    {
+        let store = Fixture::new().await;
+        let retention = of_topic.map(Duration::from_secs);
+        let topic = TopicSettings { name: "kept".into(), retention, ..Default::default() };
+        let topic = store.topics.create_topic(topic).await.unwrap();
+        let retention = of_subscription.map(Duration::from_secs);
+        let settings = SubscriptionSettings { name: "s".into(), retention, ..Default::default() };
+        store.topics.create_subscription(&topic, settings).await.unwrap();
+        append_to(&topic, 0, 0).await;
+        assert_eq!(store.tidy(expected * SECOND).await.expired, 0);
+        assert_eq!(store.tidy((expected + 1) * SECOND).await.expired, 1);
+    }
 }

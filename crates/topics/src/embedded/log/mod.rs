@@ -1,128 +1,197 @@
-//! One topic's messages on disk: the list of segments, and writing to the last.
+//! One topic's messages on disk, as its readers see them.
 
 mod read;
 mod recent;
-mod recover;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
+use rangemap::RangeSet;
 
 pub(crate) use self::read::Position;
-use crate::batches::{Batches, CLOCK_WOBBLE, Sink};
-use crate::embedded::segment::{self, Index, Mark, Segment};
-use crate::embedded::writer::Writer;
-use crate::record;
-use crate::{Disk, Error, UnixMicros, blocking};
+use super::commit::Committer;
+use super::manifest::StoredTopic;
+use super::running::Ages;
+use super::segment::{self, Index, Mark, Segment};
+use crate::batches::{Batch, Batches};
+use crate::{AckId, Budget, Disk, Error, RunningMicros};
 
-const SEGMENT_BYTES: u64 = if cfg!(test) { 4 * 1024 } else { 32 << 20 };
+const SEGMENT_TIME: RunningMicros = 3_600_000_000;
 
 pub(crate) struct Log {
     pub(crate) id: u32,
     name: String,
     disk: Arc<dyn Disk>,
     pub(crate) batches: Arc<Batches>,
-    writer: Mutex<Option<Writer>>,
     recent: Mutex<recent::Recent>,
-    /// Oldest first, and never empty once a message has been synced.
+    /// Oldest first.
     segments: Mutex<VecDeque<Segment>>,
     /// By the segment's first number. Built on demand, and dropped when unused.
     indexes: Mutex<BTreeMap<u64, (Index, bool)>>,
+    ages: Mutex<Ages>,
+    /// A segment that starts below this number takes no more messages.
+    ended_below: AtomicU64,
+    is_damaged: AtomicBool,
 }
 
-impl Sink for Arc<Log> {
-    async fn store(&mut self, batch: &mut Vec<u8>, end: u64) -> Result<(), Error> {
-        let (log, mut records) = (self.clone(), std::mem::take(batch));
-        let written = blocking(move || Ok((log.write(&mut records, end), records))).await;
-        // The runtime is stopping, and has taken the batch with it.
-        let Ok((outcome, records)) = written else { return std::future::pending().await };
-        *batch = records;
-        outcome?;
-        self.recent.lock().add(self.synced(), batch);
-        Ok(())
-    }
+/// A segment, with one more batch on disk at its end.
+pub(crate) struct Extension {
+    pub(crate) segment: Segment,
+    /// Where the batch starts.
+    pub(crate) offset: u64,
+    pub(crate) marks: Vec<Mark>,
 }
 
 impl Log {
+    pub(crate) fn new(
+        id: u32,
+        stored: &StoredTopic,
+        disk: Arc<dyn Disk>,
+        budget: Arc<Budget>,
+        committer: Arc<Committer>,
+    ) -> Result<Arc<Self>, Error> {
+        let mut ages = Ages::default();
+        stored.segments.iter().for_each(|segment| ages.note(segment.numbers.end, segment.written));
+        let id_offset = crate::random_id_offset()?;
+        let name = stored.settings.name.clone();
+        Ok(Arc::new_cyclic(|log| {
+            let log = log.clone();
+            let schedule = Box::new(move |_: &Arc<Batches>| committer.schedule(log.clone()));
+            Self {
+                id,
+                batches: Batches::new(id, &name, budget, stored.next, id_offset, schedule),
+                name,
+                disk,
+                recent: Mutex::default(),
+                segments: Mutex::new(stored.segments.clone()),
+                indexes: Mutex::default(),
+                ages: Mutex::new(ages),
+                // Each start has an id offset of its own, and so begins a segment.
+                ended_below: stored.next.into(),
+                is_damaged: false.into(),
+            }
+        }))
+    }
+
     /// Every message with a lower number is on disk.
     pub(crate) fn synced(&self) -> u64 {
         self.batches.stored()
     }
 
-    fn write(&self, batch: &mut [u8], end: u64) -> std::io::Result<()> {
-        let (mut marks, mut first_time) = (Vec::new(), None);
-        record::seal(self.id, batch, |offset, header| {
-            first_time.get_or_insert(header.time);
-            if marks.last().is_none_or(|last: &Mark| offset as u64 >= last.offset + 4096) {
-                marks.push(Mark { number: header.number, time: header.time, offset: offset as u64 });
-            }
-        });
-
-        let mut slot = self.writer.lock();
-        let mut writer = match slot.take().filter(|writer| writer.size < SEGMENT_BYTES) {
-            Some(writer) => writer,
-            None => self.begin_segment(first_time.unwrap_or_default())?,
-        };
-        let start = writer.size;
-        writer.write_and_sync(batch)?;
-
-        if let Some(active) = self.segments.lock().back_mut() {
-            (active.numbers.end, active.size) = (end, writer.size);
-            if let Some((index, _)) = self.indexes.lock().get_mut(&active.numbers.start) {
-                marks.into_iter().for_each(|mark| index.note(Mark { offset: start + mark.offset, ..mark }));
-            }
-        }
-        *slot = Some(writer);
-        Ok(())
+    /// Whether the next batch may go into `last`. A segment is at most four journal files long.
+    pub(crate) fn may_extend(&self, last: &Segment, now: RunningMicros, journal_bytes: u64) -> bool {
+        let most_bytes = if cfg!(test) { 4 * 1024 } else { 4 * journal_bytes };
+        last.numbers.start >= self.ended_below.load(Relaxed) && last.size < most_bytes && now < last.begun + SEGMENT_TIME
     }
 
-    fn begin_segment(&self, now: UnixMicros) -> std::io::Result<Writer> {
-        let first = self.segments.lock().back().map_or(0, |last| last.numbers.end).max(self.synced());
-        let (writer, segment) = Writer::begin(&*self.disk, self.id, first, now)?;
-        let mut segments = self.segments.lock();
-        // An empty segment has the same name, so its file was just replaced.
-        segments.pop_back_if(|last| last.numbers.start == first);
-        segments.push_back(segment);
-        self.indexes.lock().insert(first, (Index::default(), true));
-        Ok(writer)
+    /// If the last segment starts below `number`, has the next batch begin another.
+    pub(crate) fn end_segment_below(&self, number: u64) {
+        self.ended_below.fetch_max(number.min(self.synced()), Relaxed);
+    }
+
+    /// Whether all the messages of its oldest segment have lower numbers.
+    pub(crate) fn has_segment_below(&self, number: u64) -> bool {
+        self.segments.lock().front().is_some_and(|oldest| oldest.numbers.end <= number)
+    }
+
+    /// Shows readers a batch that is on disk, and tells those who wait for it.
+    pub(crate) fn finish(&self, batch: Batch, Extension { segment, offset, marks }: Extension) {
+        let mut indexes = self.indexes.lock();
+        if offset == segment::HEADER {
+            indexes.insert(segment.numbers.start, (Index::default(), true));
+        }
+        if let Some((index, _)) = indexes.get_mut(&segment.numbers.start) {
+            marks.into_iter().for_each(|mark| index.note(mark));
+        }
+        drop(indexes);
+        self.ages.lock().note(segment.numbers.end, segment.written);
+        segment.put_last(&mut self.segments.lock());
+        self.recent.lock().add(batch.numbers.start, &batch.records);
+        self.batches.finish(&batch);
     }
 
     pub(crate) fn segments(&self) -> Vec<Segment> {
         self.segments.lock().iter().cloned().collect()
     }
 
+    pub(crate) fn stored_bytes(&self) -> u64 {
+        self.segments.lock().iter().map(|segment| segment.size).sum()
+    }
+
     /// The number of the oldest message that is kept.
     pub(crate) fn first(&self) -> u64 {
-        self.segments.lock().front().map_or(self.synced(), |segment| segment.numbers.start)
+        let synced = self.synced();
+        self.segments.lock().front().map_or(synced, |segment| segment.numbers.start)
     }
 
-    /// Ends the active segment, so that it can be deleted. Blocks.
-    pub(crate) fn roll(&self, now: UnixMicros) -> std::io::Result<()> {
-        let mut slot = self.writer.lock();
-        *slot = None;
-        let begun = now.max(self.batches.last_time().min(now + CLOCK_WOBBLE));
-        *slot = Some(self.begin_segment(begun)?);
-        Ok(())
+    /// The numbers of the messages that should be on disk.
+    pub(crate) fn held(&self) -> RangeSet<u64> {
+        self.segments.lock().iter().flat_map(Segment::held).collect()
     }
 
-    /// Deletes the oldest segment unless it is the last, whose name carries the next number. Blocks.
-    pub(crate) fn delete_oldest(&self) -> std::io::Result<()> {
+    /// The number below which every message was stored before `time`.
+    pub(crate) fn end_before(&self, time: RunningMicros) -> u64 {
+        self.ages.lock().end_before(time)
+    }
+
+    /// The numbers of those `ids` that a subscription with this `epoch` gave for a message that is kept.
+    pub(crate) fn numbers_of(&self, ids: &[AckId], epoch: u32) -> Vec<u64> {
+        let segments = self.segments.lock();
+        let is_current = |id: &&AckId| {
+            let index = segments.partition_point(|segment| segment.numbers.end <= id.number);
+            segments.get(index).is_some_and(|segment| id.epoch == ack_epoch(epoch, segment.id_offset))
+        };
+        ids.iter().filter(is_current).map(|id| id.number).collect()
+    }
+
+    /// Deletes the files whose messages all have lower numbers. The manifest must have let them go. Blocks.
+    pub(crate) fn delete_below(&self, number: u64) {
+        let mut deleted = Vec::new();
         let mut segments = self.segments.lock();
-        let has_more = segments.len() > 1;
-        let Some(oldest) = segments.pop_front_if(|_| has_more) else { return Ok(()) };
+        while let Some(oldest) = segments.pop_front_if(|oldest| oldest.numbers.end <= number) {
+            deleted.push(oldest.numbers);
+        }
         drop(segments);
-        self.indexes.lock().remove(&oldest.numbers.start);
-        self.disk.remove(&segment::file_name(self.id, oldest.numbers.start))?;
-        // Otherwise a power cut could bring back this segment and not the next, leaving a hole.
-        self.disk.sync_names()
+        for numbers in deleted {
+            self.ages.lock().forget_below(numbers.end);
+            self.indexes.lock().remove(&numbers.start);
+            let file = segment::file_name(self.id, numbers.start);
+            if let Err(error) = self.disk.remove(&file) {
+                tracing::warn!(file, %error, "cannot delete a segment; the next start tries again");
+            }
+        }
     }
 
     /// Frees the recent batches, and the indexes that were not used since the last call, but for
-    /// the active segment's.
+    /// the last segment's.
     pub(crate) fn drop_idle_indexes(&self) {
         *self.recent.lock() = Default::default();
-        let active = self.segments.lock().back().map_or(0, |segment| segment.numbers.start);
-        self.indexes.lock().retain(|&first, (_, used)| std::mem::take(used) || first >= active);
+        let last = self.segments.lock().back().map_or(0, |segment| segment.numbers.start);
+        self.indexes.lock().retain(|&first, (_, used)| std::mem::take(used) || first >= last);
     }
+
+    /// A reader has not found these messages in their segment.
+    pub(crate) fn report_damage(&self, numbers: &Range<u64>) {
+        self.is_damaged.store(true, Relaxed);
+        let holder = self.segments().into_iter().find(|segment| numbers.start < segment.numbers.end);
+        tracing::error!(
+            topic = self.name,
+            file = holder.map(|segment| segment::file_name(self.id, segment.numbers.start)),
+            messages = numbers.end - numbers.start,
+            "messages are damaged on disk and stay in the backlog; run `weirgate check`"
+        );
+    }
+
+    pub(crate) fn is_damaged(&self) -> bool {
+        self.is_damaged.load(Relaxed)
+    }
+}
+
+/// After a restore, another message can have the number that an old ack id names. It never has the same
+/// id offset, so that is mixed into the ack id.
+pub(crate) fn ack_epoch(subscription_epoch: u32, id_offset: u64) -> u32 {
+    subscription_epoch ^ id_offset as u32
 }

@@ -53,7 +53,7 @@ impl Log {
                 if header.number >= wanted.end || messages.len() >= count || taken >= bytes {
                     return messages;
                 }
-                let message = header.message(rest.split_to(header.size));
+                let message = header.message(rest.split_to(header.size), self.batches.id_offset);
                 if message.number >= wanted.start {
                     taken += message.size();
                     messages.push(message);

@@ -1,0 +1,166 @@
+//! What the folder holds: every topic, segment and subscription. The field names are stored.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+
+use rangemap::RangeSet;
+use serde::{Deserialize, Serialize};
+
+use super::segment::Segment;
+use crate::{RunningMicros, SubscriptionSettings, TopicSettings};
+
+/// More numbers than the state log can use up between a copy of it and a copy of the registry.
+const NUMBERS_SKIPPED: u64 = 1 << 32;
+
+/// A checkpoint writes this whole, and the journal holds each [`Change`] made since.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    /// The journal's generation that begins with this state.
+    pub(crate) generation: u64,
+    /// Chosen anew at each start and never shown, so neither old bytes nor a payload can pass for a frame.
+    pub(crate) salt: u64,
+    /// The least size of each journal file. Zero in a backup, which has none.
+    pub(crate) journal_bytes: u64,
+    /// The gateway stopped cleanly, and left only zeros in the journal.
+    pub(crate) is_closed: bool,
+    pub(crate) running: RunningMicros,
+    /// Numbers that the gateway keeps here in order to check its other files.
+    pub(crate) notes: BTreeMap<String, u64>,
+    pub(crate) topics: BTreeMap<u32, StoredTopic>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct StoredTopic {
+    pub(crate) settings: TopicSettings,
+    /// A deleted topic stays for as long as its subscriptions do.
+    pub(crate) deleted: bool,
+    /// The number of its next message.
+    pub(crate) next: u64,
+    /// Oldest first.
+    pub(crate) segments: VecDeque<Segment>,
+    pub(crate) subscriptions: BTreeMap<u32, StoredSubscription>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct StoredSubscription {
+    pub(crate) settings: SubscriptionSettings,
+    pub(crate) progress: Progress,
+}
+
+/// How far a subscription has come.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Progress {
+    /// Part of each ack id. A seek replaces it.
+    pub(crate) epoch: u32,
+    /// Unacknowledged messages below `next`, as half-open ranges.
+    pub(crate) gaps: Vec<(u64, u64)>,
+    /// Nothing from here on has been acknowledged.
+    pub(crate) next: u64,
+    /// Nothing from here on has been given to a consumer.
+    #[serde(default)]
+    pub(crate) undelivered: u64,
+    pub(crate) expired: u64,
+}
+
+/// One step from a manifest to the next. A step on something that is gone does nothing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Change {
+    AddTopic { topic: u32, settings: TopicSettings },
+    SetTopic { topic: u32, settings: TopicSettings, deleted: bool },
+    RemoveTopic { topic: u32 },
+    /// Adds a segment at the end, or replaces the last one if that has the same first number.
+    PutSegment { topic: u32, segment: Segment },
+    /// Removes the segments whose messages all have lower numbers.
+    RemoveSegments { topic: u32, below: u64 },
+    PutSubscription { topic: u32, id: u32, subscription: StoredSubscription },
+    SetProgress { topic: u32, id: u32, progress: Progress },
+    RemoveSubscription { topic: u32, id: u32 },
+    SetNote { name: String, value: u64 },
+}
+
+impl Manifest {
+    pub(crate) fn apply(&mut self, change: Change) {
+        match change {
+            Change::AddTopic { topic, settings } => {
+                self.topics.insert(topic, StoredTopic::new(settings));
+            }
+            Change::SetTopic { topic, settings, deleted } => self.change_topic(topic, |stored| {
+                stored.settings = settings;
+                stored.deleted = deleted;
+            }),
+            Change::RemoveTopic { topic } => {
+                self.topics.remove(&topic);
+            }
+            Change::PutSegment { topic, segment } => self.change_topic(topic, |stored| {
+                stored.next = segment.numbers.end;
+                segment.put_last(&mut stored.segments);
+            }),
+            Change::RemoveSegments { topic, below } => self.change_topic(topic, |stored| {
+                stored.segments.retain(|segment| segment.numbers.end > below);
+            }),
+            Change::PutSubscription { topic, id, subscription } => self.change_topic(topic, |stored| {
+                stored.subscriptions.insert(id, subscription);
+            }),
+            Change::SetProgress { topic, id, progress } => self.change_topic(topic, |stored| {
+                if let Some(subscription) = stored.subscriptions.get_mut(&id) {
+                    subscription.progress = progress;
+                }
+            }),
+            Change::RemoveSubscription { topic, id } => self.change_topic(topic, |stored| {
+                stored.subscriptions.remove(&id);
+            }),
+            Change::SetNote { name, value } => {
+                self.notes.insert(name, value);
+            }
+        }
+    }
+
+    pub(crate) fn segment_mut(&mut self, topic: u32, first: u64) -> Option<&mut Segment> {
+        let segments = &mut self.topics.get_mut(&topic)?.segments;
+        let index = segments.binary_search_by_key(&first, |segment| segment.numbers.start).ok()?;
+        segments.get_mut(index)
+    }
+
+    /// The registry orders states by their numbers in the state log. Where it may be newer than this
+    /// manifest, new states must still come after all that it holds.
+    pub(crate) fn skip_internal_numbers(&mut self) {
+        for topic in self.topics.values_mut().filter(|topic| topic.settings.internal) {
+            topic.next += NUMBERS_SKIPPED;
+        }
+    }
+
+    fn change_topic(&mut self, topic: u32, change: impl FnOnce(&mut StoredTopic)) {
+        if let Some(stored) = self.topics.get_mut(&topic) {
+            change(stored);
+        }
+    }
+}
+
+impl StoredTopic {
+    pub(crate) fn new(settings: TopicSettings) -> Self {
+        Self { settings, deleted: false, next: 1, segments: VecDeque::new(), subscriptions: BTreeMap::new() }
+    }
+
+    /// The numbers that someone has yet to acknowledge. With no subscription, that is all of them.
+    pub(crate) fn unread(&self) -> RangeSet<u64> {
+        if self.subscriptions.is_empty() {
+            return RangeSet::from_iter(std::iter::once(0..u64::MAX));
+        }
+        self.subscriptions.values().flat_map(|it| it.progress.unacknowledged()).collect()
+    }
+}
+
+impl Progress {
+    /// The last range is open-ended: it holds the messages that are yet to come.
+    pub(crate) fn unacknowledged(&self) -> impl Iterator<Item = Range<u64>> {
+        let gaps = self.gaps.iter().map(|&(start, end)| start..end);
+        gaps.chain(std::iter::once(self.next..u64::MAX)).filter(|range| !range.is_empty())
+    }
+}
+
+/// How many of the numbers in `within` are in `set`.
+pub(crate) fn count_within(set: &RangeSet<u64>, within: &Range<u64>) -> u64 {
+    let overlap = |range: &Range<u64>| range.end.min(within.end).saturating_sub(range.start.max(within.start));
+    set.overlapping(within).map(overlap).sum()
+}
