@@ -96,7 +96,7 @@ async fn a_faulty_or_unbound_device_is_detached_and_its_neighbours_carry_on() {
     }
     for (topic, bytes, error_type) in [
         ("/devices/faulty/state", 64 * 1024 + 1, "GATEWAY_DETACHMENT_DEVICE_ERROR"),
-        ("/devices/faulty/events", 1, "GATEWAY_DEVICE_NOT_FOUND"),
+        ("/devices/nobody/events", 1, "GATEWAY_DEVICE_NOT_FOUND"),
         ("/devices/nobody/attach", 0, "GATEWAY_ATTACHMENT_ERROR"),
         ("/nonsense", 0, "GATEWAY_INVALID_MQTT_TOPIC"),
     ] {
@@ -121,8 +121,67 @@ async fn a_faulty_or_unbound_device_is_detached_and_its_neighbours_carry_on() {
         client.exchange(&client.version.unsubscribe("/devices/hub/errors")).await,
         Some(Packet::UnsubAck)
     );
-    assert_eq!(client.exchange(&client.version.publish("/devices/faulty/events", Some(1), b"")).await, None);
-    assert_eq!(payloads(&server.drain("events").await), ["still here"]);
+    client.publish_acknowledged("/devices/faulty/events", b"still bound").await;
+    assert_eq!(client.exchange(&client.version.publish("/devices/unbound/events", Some(1), b"")).await, None);
+    assert_eq!(payloads(&server.drain("events").await), ["still here", "still bound"]);
+    let refused = server.drain("refused").await;
+    let topics = Vec::from_iter(refused.iter().map(|it| &it["attributes"]["mqttTopic"]));
+    assert_eq!(topics, ["/devices/faulty/state", "/devices/nobody/events", "/nonsense"]);
+}
+
+#[tokio::test]
+async fn a_backlog_for_devices_that_never_attached_is_stored_in_order_and_within_their_quotas() {
+    let server = Server::start().await;
+    let mut client = gateway(&server, "hub", "ASSOCIATION_ONLY").await.mqtt().await;
+    client.subscribe("/devices/hub/errors", 0).await;
+    for number in 0..30 {
+        let id = format!("pump-{number}");
+        server.admin.post(&format!("{REGISTRY}/devices"), json!({ "id": id })).await.unwrap();
+        bind(&server.admin, "hub", &id).await.unwrap();
+    }
+    let readings = Vec::from_iter((0..60).map(|number| number.to_string()));
+    let mut burst = Vec::new();
+    for (number, reading) in readings.iter().enumerate() {
+        let topic = format!("/devices/pump-{}/events", number % 30);
+        burst.extend(client.version.publish(&topic, Some(number as u16 + 1), reading.as_bytes()));
+    }
+    client.send(&burst).await.unwrap();
+    for number in 1..=60 {
+        let answer = client.next().await;
+        assert!(matches!(answer, Some(Packet::PubAck { id, .. }) if id == number), "{answer:?}");
+    }
+    assert_eq!(payloads(&server.drain("events").await), readings);
+
+    let too_large = client.version.publish("/devices/pump-0/state", Some(1), &[b'x'; 64 * 1024 + 1]);
+    client.send(&too_large).await.unwrap();
+    assert!(next_error(&mut client).await["description"].as_str().unwrap().contains("state_bytes"));
+    assert!(matches!(client.next().await, Some(Packet::PubAck { id: 1, .. })));
+    assert_eq!(server.drain("refused").await[0]["attributes"]["deviceId"], "pump-0");
+}
+
+#[tokio::test]
+async fn the_topic_for_refused_messages_is_made_when_needed_and_again_once_deleted() {
+    const TOPIC: &str = "projects/farm/topics/refused";
+    let server = Server::start().await;
+    let mut client = gateway(&server, "hub", "ASSOCIATION_ONLY").await.mqtt().await;
+    client.subscribe("/devices/hub/errors", 0).await;
+    for payload in ["first", "second"] {
+        assert_refused(server.admin.get(TOPIC).await, "NOT_FOUND", "refused");
+        client
+            .send(&client.version.publish("/devices/late/events", Some(1), payload.as_bytes()))
+            .await
+            .unwrap();
+        assert_eq!(next_error(&mut client).await["error_type"], "GATEWAY_DEVICE_NOT_FOUND");
+        assert!(matches!(client.next().await, Some(Packet::PubAck { id: 1, .. })));
+        assert_eq!(payloads(&server.drain("refused").await), [payload]);
+        server.admin.delete("projects/farm/subscriptions/refused-sub").await.unwrap();
+        server.admin.delete(TOPIC).await.unwrap();
+    }
+
+    server.device("late").await;
+    bind(&server.admin, "hub", "late").await.unwrap();
+    client.publish_acknowledged("/devices/late/events", b"third").await;
+    assert_eq!(payloads(&server.drain("events").await), ["third"]);
 }
 
 #[tokio::test]

@@ -220,6 +220,17 @@ impl LiveDevice {
 }
 
 impl Actor {
+    /// `device`, as this gateway acts for it without the device's token.
+    pub(crate) fn relaying(&self, device: Arc<LiveDevice>) -> Self {
+        Self { device, proof: None, gateway: Some(self.device.clone()), origin: self.origin }
+    }
+
+    /// Whether the device is bound to the gateway that acts for it.
+    pub(crate) fn is_bound(&self) -> bool {
+        let Some(gateway) = &self.gateway else { return false };
+        self.device.state.lock().gateways.contains(&gateway.num_id)
+    }
+
     /// Whose credential the request came in on.
     pub(crate) fn agent(&self) -> &Arc<LiveDevice> {
         match &self.gateway {

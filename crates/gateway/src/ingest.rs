@@ -13,6 +13,7 @@ use crate::activity::{EventType, Note, Outcome};
 use crate::cluster::Payer;
 use crate::identity::Actor;
 use crate::names::{check_subfolder, check_user};
+use crate::project::Project;
 use crate::tally::Amounts;
 use crate::{Bridge, Gateway, Now, Refusal};
 
@@ -41,6 +42,12 @@ pub struct Stored {
     first: Receipt,
     /// A state goes both to the gateway's own log and to the registry's state topic.
     second: Option<Box<Receipt>>,
+}
+
+impl From<Receipt> for Stored {
+    fn from(first: Receipt) -> Self {
+        Self { first, second: None }
+    }
 }
 
 impl Future for Stored {
@@ -114,29 +121,54 @@ impl Gateway {
         now: Now,
     ) -> Result<Stored, Setback> {
         let payload = self.check_upload(actor, upload)?;
-        let (device, bridge) = (&*actor.device, actor.origin.bridge);
-        let (registry, agent) = (&*device.registry, actor.agent());
-        let (routes, policy) = (registry.routes.load(), registry.project.policy.load());
+        let device = &*actor.device;
+        let routes = device.registry.routes.load();
         let (topic, copy, subfolder) = match upload.kind {
             MessageKind::Event { subfolder } => {
                 (routes.event_topic(subfolder), None, Some((Attribute::SubFolder, subfolder)))
             }
             MessageKind::State => (&*self.states.topic, routes.state.as_deref(), None),
         };
-        self.check_storage(topic, copy)?;
-        if let Some(cap) =
-            policy.settings.stored_bytes_limit.filter(|_| registry.project.is_over_storage_cap.load(Relaxed))
-        {
-            return Err(Setback::Busy(Refusal::StorageCap(cap), Duration::from_millis(500)));
-        }
+        self.check_room(&device.registry.project, topic, copy)?;
+        self.charge_upload(actor, upload, payload.len() as u64, connection, excuse, now)?;
 
+        let relayed_by = actor.gateway.as_ref().map(|gateway| (Attribute::GatewayId, gateway.id()));
+        let both;
+        let own = match (&subfolder, &relayed_by) {
+            (Some(subfolder), Some(relayed_by)) => {
+                both = [*subfolder, *relayed_by];
+                &both
+            }
+            (Some(one), None) | (None, Some(one)) => std::slice::from_ref(one),
+            (None, None) => &[][..],
+        };
+        let append = |topic: &Topic| {
+            topic.append(&device.attributes, own, payload, now.unix).ok_or(Refusal::ShuttingDown)
+        };
+        Ok(Stored { first: append(topic)?, second: copy.map(append).transpose()?.map(Box::new) })
+    }
+
+    /// Charges a message of `bytes` to every limit, and counts it as accepted.
+    pub(crate) fn charge_upload(
+        &self,
+        actor: &Actor,
+        upload: &Upload<'_>,
+        bytes: u64,
+        connection: Option<&mut Ledger>,
+        excuse: Option<Excuse>,
+        now: Now,
+    ) -> Result<(), Setback> {
+        let device = &*actor.device;
+        let registry = &*device.registry;
+        let agent = actor.agent();
+        let bridge = actor.origin.bridge;
+        let policy = registry.project.policy.load();
         let operation = match (bridge, upload.kind) {
             (Bridge::Mqtt, MessageKind::Event { .. }) => Operation::MqttEvent,
             (Bridge::Mqtt, MessageKind::State) => Operation::MqttState,
             (Bridge::Http, MessageKind::Event { .. }) => Operation::HttpEvent,
             (Bridge::Http, MessageKind::State) => Operation::HttpState,
         };
-        let bytes = payload.len() as u64;
         let tokens = bytes.div_ceil(policy.bytes_per_token());
         let charge = Charge {
             operation,
@@ -172,34 +204,21 @@ impl Gateway {
                 state.tally.add(amounts, now);
             }
             let status = state.touch(now);
-            *(if subfolder.is_some() { &mut status.last_event } else { &mut status.last_state }) =
-                Some(now.unix);
-            (observed, state.profile.log_level.or(routes.settings.log_level) == Some(LogLevel::Debug))
+            match upload.kind {
+                MessageKind::Event { .. } => status.last_event = Some(now.unix),
+                MessageKind::State => status.last_state = Some(now.unix),
+            }
+            (observed, device.log_level(state) == LogLevel::Debug)
         };
         actor.tally_for_gateway(amounts, now);
         self.pulse.count_message();
-
-        let relayed_by = actor.gateway.as_ref().map(|gateway| (Attribute::GatewayId, gateway.id()));
-        let both;
-        let own = match (&subfolder, &relayed_by) {
-            (Some(subfolder), Some(relayed_by)) => {
-                both = [*subfolder, *relayed_by];
-                &both
-            }
-            (Some(one), None) | (None, Some(one)) => std::slice::from_ref(one),
-            (None, None) => &[][..],
-        };
-        let append = |topic: &Topic| {
-            topic.append(&device.attributes, own, payload, now.unix).ok_or(Refusal::ShuttingDown)
-        };
-        let stored = Stored { first: append(topic)?, second: copy.map(append).transpose()?.map(Box::new) };
 
         if observed.is_some() || is_logged {
             let outcome = observed
                 .map_or_else(|| Outcome::Done(format!("Accepted {bytes} bytes.").into()), Outcome::Observed);
             self.record(actor, Note { user: upload.user, ..Note::new(upload.event_type(), outcome) }, now);
         }
-        Ok(stored)
+        Ok(())
     }
 
     /// Counts and records a message that was received and will not be stored.
@@ -209,6 +228,22 @@ impl Gateway {
         let project = &mut *agent.registry.project.state.lock();
         project.counters.count_refused(actor.origin.bridge, refusal.reason());
         project.tallies.add(&agent.name, user, Amounts::DENIED, now);
+    }
+
+    /// Whether both storage and the project's cap on it allow another message.
+    pub(crate) fn check_room(
+        &self,
+        project: &Project,
+        topic: &Topic,
+        copy: Option<&Topic>,
+    ) -> Result<(), Setback> {
+        self.check_storage(topic, copy)?;
+        if project.is_over_storage_cap.load(Relaxed)
+            && let Some(cap) = project.policy.load().settings.stored_bytes_limit
+        {
+            return Err(Setback::Busy(Refusal::StorageCap(cap), Duration::from_millis(500)));
+        }
+        Ok(())
     }
 
     pub(crate) fn check_storage(&self, topic: &Topic, copy: Option<&Topic>) -> Result<(), Setback> {
@@ -242,9 +277,12 @@ impl Actor {
     }
 
     pub(crate) fn note_gateway_use(&self, now: Now) {
-        if let Some(gateway) = &self.gateway {
-            self.device.state.lock().touch(now).last_gateway =
-                Some(Box::new((gateway.id().to_owned(), now.unix)));
+        let Some(gateway) = &self.gateway else { return };
+        let mut state = self.device.state.lock();
+        match &mut state.touch(now).last_gateway {
+            // This runs for each relayed message, so the usual case allocates nothing.
+            Some(last) if last.0 == gateway.id() => last.1 = now.unix,
+            last => *last = Some(Box::new((gateway.id().to_owned(), now.unix))),
         }
     }
 }

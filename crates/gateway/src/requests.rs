@@ -202,7 +202,7 @@ impl Request<'_> {
                 own.device.auth_method()?;
                 let device =
                     self.gateway.find_neighbour(&own.device, key).await?.ok_or(RelayFault::NotBound)?;
-                Actor { device, proof: None, gateway: Some(own.device), origin: own.origin }
+                own.relaying(device)
             }
             Relay::ThroughGateway(key) => {
                 let is_bound = |gateway: &_| own.device.state.lock().gateways.contains(gateway);

@@ -116,7 +116,8 @@ impl Gateway {
         })
     }
 
-    async fn topic_or_new(&self, name: &str) -> Result<Arc<Topic>, Refusal> {
+    /// The limit on a project's topics does not apply. The caller keeps other changes out.
+    pub(crate) async fn topic_or_new(&self, name: &str) -> Result<Arc<Topic>, Refusal> {
         match self.topics.topic(name) {
             Some(topic) => Ok(topic),
             None => Ok(self

@@ -39,6 +39,23 @@ async fn paho_plays_a_device_and_a_gateway_in_3_1_1_in_5_and_over_websocket() {
 
 #[tokio::test]
 #[ignore = "needs Python with examples/requirements.txt"]
+async fn a_paho_gateway_loses_no_reading_that_it_queued_while_its_link_was_down() {
+    let server = Server::start().await;
+    device_with_key_file(&server, "hub", gateway_fields("ASSOCIATION_ONLY")).await;
+    for number in 0..30 {
+        let id = format!("pump-{number}");
+        server.admin.post(&format!("{REGISTRY}/devices"), json!({ "id": id })).await.unwrap();
+        bind(&server.admin, "hub", &id).await.unwrap();
+    }
+    let port = server.mqtt.port.to_string();
+    let output = Program::python(&server, "tests/it/clients/paho_backlog.py", &port).finish().await;
+    assert_eq!(output, "60 acknowledged\n");
+    let readings = Vec::from_iter((0..60).map(|number| number.to_string()));
+    assert_eq!(payloads(&server.drain("events").await), readings);
+}
+
+#[tokio::test]
+#[ignore = "needs Python with examples/requirements.txt"]
 async fn googles_pubsub_client_loses_nothing_through_a_nack_a_lease_extension_and_a_restart() {
     let mut server = Server::start().await;
     let device = server.device("pump").await;

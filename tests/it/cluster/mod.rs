@@ -4,6 +4,7 @@
 mod across_nodes;
 mod failures;
 mod quotas;
+mod relaying;
 mod setting_up;
 
 use futures_util::future::join_all;

@@ -5,6 +5,7 @@ mod disk;
 mod formats;
 mod packets;
 mod rates;
+mod relaying;
 mod rig;
 mod timers;
 mod wire;

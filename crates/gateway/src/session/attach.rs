@@ -103,7 +103,7 @@ impl Gateway {
         } else {
             RelayFault::NotBound.into()
         });
-        let mut actor = Actor { device: device?, proof: None, gateway: Some(gateway.device), origin };
+        let mut actor = gateway.relaying(device?);
         let mut checked = actor.check(now);
         if checked == Err(RelayFault::DeviceTokenNeeded.into()) && !token.is_empty() {
             checked = actor.device.prove(token.as_bytes(), now).and_then(|proof| {

@@ -165,7 +165,7 @@ impl Session {
         match channel {
             Channel::Commands => {
                 let charge = Charge {
-                    excuse: self.backlog.excuse(arrived, now.instant),
+                    excuse: self.pacer.backlog.excuse(arrived, now.instant),
                     ..Charge::new(Operation::MqttCommandSubscribe, 0)
                 };
                 let ledgers = Ledgers { connection: Some(&mut member.ledger), ..Ledgers::default() };

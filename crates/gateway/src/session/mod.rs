@@ -5,8 +5,11 @@
 
 mod attach;
 mod delivery;
+mod lookup;
 mod mailbox;
+mod pacer;
 mod publish;
+mod refused;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,15 +18,18 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use futures_util::future::BoxFuture;
-use weirgate_quota::{Backlog, Instant, Ledger, Limits, Quota};
+use tokio::task::JoinHandle;
+use weirgate_quota::{Instant, Ledger, Limits, Quota};
+use weirgate_topics::Topic;
 
 pub use self::delivery::{Channel, Door, Outgoing, Qos};
 use self::delivery::{Feed, Outbox};
+use self::lookup::Lookups;
 pub(crate) use self::mailbox::{Command, Link, Mail, Mailbox};
+use self::pacer::Pacer;
 use crate::activity::{EventType, Note, Outcome};
 use crate::identity::Actor;
 use crate::names::as_num_id;
-use crate::project::Place;
 use crate::{Agent, Gateway, Now, Refusal, RelayFault};
 
 pub struct Session {
@@ -31,12 +37,11 @@ pub struct Session {
     mailbox: Arc<Mailbox>,
     own: Member,
     attached: Option<Box<Attached>>,
-    ledger: Ledger,
-    backlog: Backlog,
+    lookups: Option<Box<Lookups>>,
+    /// Set while the message at the front waits for the topic `refused` to be created.
+    creating_topic: Option<JoinHandle<Result<Arc<Topic>, Refusal>>>,
+    pacer: Pacer,
     last_stall: Instant,
-    turn: Option<Box<Turn>>,
-    /// Whether the history has been told of the present wait.
-    wait_is_recorded: bool,
     outbox: Option<Box<Outbox>>,
     /// When its time is up, or the first token in use expires.
     next_check: Instant,
@@ -63,12 +68,6 @@ struct Attached {
     members: HashMap<u64, Member>,
     num_ids: HashMap<Box<str>, u64>,
     checking: Option<BoxFuture<'static, Result<Actor, Refusal>>>,
-}
-
-/// A session's standing in its project's line.
-enum Turn {
-    Waiting(BoxFuture<'static, Place>),
-    Head { _place: Place },
 }
 
 /// What became of something that a device asked for.
@@ -161,11 +160,10 @@ impl Gateway {
             time_is_up,
             own,
             attached: None,
-            ledger: Ledger::default(),
-            backlog: Backlog::default(),
+            lookups: None,
+            creating_topic: None,
+            pacer: Pacer::default(),
             last_stall: Instant::default(),
-            turn: None,
-            wait_is_recorded: false,
             outbox: None,
             notices: VecDeque::new(),
         })

@@ -1,18 +1,35 @@
-//! Messages on a session: pacing, taking turns, and who is to blame.
+//! Messages on a session: whose they are, and who is to blame for a refusal.
 
-use std::task::{Context, Poll};
-use std::time::Duration;
+use std::task::Context;
 
 use weirgate_quota::{Charge, Exceeded, Instant, Ledgers, Operation, Scope, Verdict};
+use weirgate_registry::AuthMethod;
 
-use super::{Effect, Fault, Member, Session, Step, Turn, find_member};
+use super::pacer::{Admission, Front, LONGEST_HOLD};
+use super::{Effect, Fault, Member, Session, Step, find_member};
 use crate::activity::{EventType, Note, Outcome};
-use crate::ingest::{Setback, lease_wait};
 use crate::pulse::STALL;
-use crate::{MessageKind, Now, Refusal, Stored, Upload};
+use crate::{Now, Refusal, RelayFault, Stored, Upload};
 
-/// A held message is tried at least this often, so that a raised limit takes effect.
-const LONGEST_HOLD: Duration = Duration::from_secs(1);
+/// Who bears a refused message.
+enum Culprit {
+    /// The end user that it names. The device and its connection carry on.
+    User,
+    Device,
+    /// What a gateway does wrong as a whole, or we do, is not the fault of the device that came next.
+    Connection,
+}
+
+impl Culprit {
+    fn of(refusal: &Refusal, upload: &Upload<'_>) -> Self {
+        match refusal {
+            Refusal::Quota(Exceeded { scope: Scope::User, .. }) if upload.user.is_some() => Self::User,
+            Refusal::Quota(Exceeded { scope: Scope::Device, .. }) => Self::Device,
+            Refusal::Quota(_) | Refusal::ShuttingDown | Refusal::BridgeDisabled(_) => Self::Connection,
+            _ => Self::Device,
+        }
+    }
+}
 
 impl Session {
     /// Takes a message for the device that `key` names. The door read it at `arrived`.
@@ -24,14 +41,47 @@ impl Session {
         context: &mut Context<'_>,
         now: Now,
     ) -> Step<Stored> {
-        let step = self.try_publish(key, upload, arrived, context, now);
+        let step = match self.resolve(key) {
+            Ok(num_id) => self.publish_for_member(num_id, upload, arrived, context, now),
+            Err(_) => self.publish_unattached(key, upload, arrived, context, now),
+        };
         if !matches!(step, Step::Hold(_)) {
-            self.turn = None;
+            self.pacer.leave_line();
         }
         step
     }
 
-    fn try_publish(
+    /// For the device that signed in, or one that is attached.
+    fn publish_for_member(
+        &mut self,
+        num_id: u64,
+        upload: &Upload<'_>,
+        arrived: Instant,
+        context: &mut Context<'_>,
+        now: Now,
+    ) -> Step<Stored> {
+        let Some(Member { actor, .. }) = find_member(&mut self.own, &mut self.attached, num_id) else {
+            return Step::Hold(now.instant);
+        };
+        let front = Front { actor, upload, arrived };
+        let refusal = match self.pacer.ingest(&self.gateway, front, context, now) {
+            Admission::Admitted(stored) => return Step::Done(stored),
+            Admission::Hold(until) => return Step::Hold(until),
+            Admission::Refused(refusal) => refusal,
+        };
+        self.gateway.count_refused(actor, upload.user, &refusal, now);
+        Step::Fault(match Culprit::of(&refusal, upload) {
+            Culprit::User => {
+                self.gateway.record(actor, refusal_note(upload, &refusal), now);
+                Fault { refusal, effect: Effect::Rejected }
+            }
+            Culprit::Device => self.blame(num_id, refusal, now),
+            Culprit::Connection => Fault::close(refusal),
+        })
+    }
+
+    /// Under `ASSOCIATION_ONLY` a binding is enough. The other methods need the token of an attach.
+    fn publish_unattached(
         &mut self,
         key: &str,
         upload: &Upload<'_>,
@@ -39,79 +89,45 @@ impl Session {
         context: &mut Context<'_>,
         now: Now,
     ) -> Step<Stored> {
-        let num_id = match self.resolve(key) {
-            Ok(num_id) => num_id,
-            Err(refusal) => return Step::Fault(self.refuse_message(upload.event_type(), refusal, now)),
+        let event = upload.event_type();
+        let method = match self.own.actor.device.auth_method() {
+            Ok(method) => method,
+            Err(fault) => return Step::Fault(self.refuse_message(event, fault.into(), now)),
         };
-        let Some(Member { actor, .. }) = find_member(&mut self.own, &mut self.attached, num_id) else {
-            return Step::Hold(now.instant);
-        };
-        let line = &actor.device.registry.project.lines[usize::from(upload.kind == MessageKind::State)];
-        let mut must_queue = !line.is_empty() && self.gateway.check_upload(actor, upload).is_ok();
-        let (setback, wait) = loop {
-            if must_queue || self.turn.is_some() {
-                let turn =
-                    self.turn.get_or_insert_with(|| Box::new(Turn::Waiting(Box::pin(line.clone().join()))));
-                if let Turn::Waiting(waiting) = &mut **turn {
-                    let Poll::Ready(place) = waiting.as_mut().poll(context) else {
-                        self.backlog.stalled(arrived);
-                        return Step::Hold(Instant::NEVER);
-                    };
-                    **turn = Turn::Head { _place: place };
-                }
+        if let Err(until) = self.look_up(key, upload, arrived, context, now) {
+            return Step::Hold(until);
+        }
+        let named = self.lookups.as_ref().and_then(|lookups| lookups.get(key));
+        let bound = named.filter(|actor| actor.is_bound());
+        if method != AuthMethod::Association {
+            let refusal = RelayFault::NotAttached.into();
+            if let Some(actor) = bound {
+                self.gateway.record(actor, refusal_note(upload, &refusal), now);
             }
-            let excuse = self.backlog.excuse(arrived, now.instant);
-            match self.gateway.ingest(actor, upload, Some(&mut self.ledger), excuse, now) {
-                Ok(stored) => return Step::Done(stored),
-                Err(Setback::Wait(Exceeded { scope: Scope::Tenant, .. })) if self.turn.is_none() => {
-                    must_queue = true
-                }
-                Err(Setback::Wait(exceeded)) => {
-                    break (Refusal::Quota(exceeded), exceeded.retry_after.unwrap_or_default());
-                }
-                Err(Setback::Busy(refusal, wait)) => break (refusal, wait),
-                Err(Setback::Unleased) => match now.instant.since(arrived) {
-                    // As short a delay as any network's, which excuses nothing.
-                    waited if waited < STALL / 2 => return Step::Hold(now.instant + lease_wait(waited)),
-                    // The head of a line has waited for its turn, not for the lease.
-                    _ if self.turn.is_some() => break (self.gateway.unleased(), STALL / 20),
-                    waited => break (self.gateway.unleased(), lease_wait(waited)),
-                },
-                Err(Setback::Refuse(refusal)) => {
-                    self.gateway.count_refused(actor, upload.user, &refusal, now);
-                    if !matches!(refusal, Refusal::Quota(Exceeded { scope: Scope::User, .. }))
-                        || upload.user.is_none()
-                    {
-                        // What a gateway does wrong as a whole is not the fault of the device that came next.
-                        let is_agents =
-                            matches!(&refusal, Refusal::Quota(it) if !matches!(it.scope, Scope::Device));
-                        return Step::Fault(if is_agents {
-                            Fault::close(refusal)
-                        } else {
-                            self.blame(num_id, refusal, now)
-                        });
-                    }
-                    let note = Note {
-                        user: upload.user,
-                        ..Note::new(upload.event_type(), Outcome::Refused(refusal.clone()))
-                    };
-                    self.gateway.record(actor, note, now);
-                    return Step::Fault(Fault { refusal, effect: Effect::Rejected });
-                }
-            }
+            return Step::Fault(self.refuse_message(event, refusal, now));
+        }
+        // The gateway is not told whether a device exists that it may not act for.
+        let Some(actor) = bound else {
+            return Step::Fault(self.refuse_message(event, RelayFault::NotBound.into(), now));
         };
 
-        match &setback {
-            Refusal::Quota(exceeded) if exceeded.scope != Scope::Tenant => {
-                self.turn = None;
-                self.backlog.paced(arrived);
+        let front = Front { actor, upload, arrived };
+        let refusal = match self.pacer.ingest(&self.gateway, front, context, now) {
+            Admission::Admitted(stored) => {
+                actor.note_gateway_use(now);
+                return Step::Done(stored);
             }
-            _ => self.backlog.stalled(arrived),
+            Admission::Hold(until) => return Step::Hold(until),
+            Admission::Refused(refusal) => refusal,
+        };
+        self.gateway.count_refused(actor, upload.user, &refusal, now);
+        match Culprit::of(&refusal, upload) {
+            Culprit::User => {}
+            Culprit::Device => actor.device.state.lock().note_error("mqtt: SERVER: ", &refusal, now),
+            Culprit::Connection => return Step::Fault(Fault::close(refusal)),
         }
-        if now.instant.since(arrived) + wait > STALL && !std::mem::replace(&mut self.wait_is_recorded, true) {
-            self.gateway.record(actor, Note::new(upload.event_type(), Outcome::Delayed(setback)), now);
-        }
-        Step::Hold(now.instant + wait.min(LONGEST_HOLD))
+        self.gateway.record(actor, refusal_note(upload, &refusal), now);
+        Step::Fault(Fault { refusal, effect: Effect::Rejected })
     }
 
     /// Counts a message that names no device or topic of this session. A gateway survives that.
@@ -127,11 +143,11 @@ impl Session {
     /// Charges a packet that is not a message. `Err` holds the time until which it must be held.
     pub fn pace(&mut self, arrived: Instant, now: Now) -> Result<(), Instant> {
         let limits = &self.own.actor.device.registry.project.policy.load().limits;
-        let ledgers = Ledgers { connection: Some(&mut self.ledger), ..Ledgers::default() };
+        let ledgers = Ledgers { connection: Some(&mut self.pacer.ledger), ..Ledgers::default() };
         match limits.admit(&Charge::new(Operation::MqttOtherPacket, 0), ledgers, now.instant) {
             Verdict::Admit(_) => Ok(()),
             Verdict::Wait(exceeded) | Verdict::Refuse(exceeded) => {
-                self.backlog.stalled(arrived);
+                self.pacer.backlog.stalled(arrived);
                 Err(now.instant + exceeded.retry_after.unwrap_or(LONGEST_HOLD))
             }
         }
@@ -145,7 +161,7 @@ impl Session {
     /// The door did not read between `since` and now, for a reason of ours.
     pub fn resumed_reading(&mut self, since: Instant, now: Now) {
         if now.instant.since(since) > STALL {
-            self.backlog.stalled(since);
+            self.pacer.backlog.stalled(since);
         }
     }
 
@@ -154,13 +170,16 @@ impl Session {
         self.gateway.pulse.count_read();
         if let Some(began) = self.gateway.pulse.stall(now.instant).filter(|&began| began != self.last_stall) {
             self.last_stall = began;
-            self.backlog.stalled(began);
+            self.pacer.backlog.stalled(began);
         }
     }
 
     /// The socket is empty and nothing is held.
     pub fn drained(&mut self, now: Now) {
-        self.backlog.drained(now.instant);
-        self.wait_is_recorded = false;
+        self.pacer.drained(now);
     }
+}
+
+fn refusal_note<'a>(upload: &Upload<'a>, refusal: &Refusal) -> Note<'a> {
+    Note { user: upload.user, ..Note::new(upload.event_type(), Outcome::Refused(refusal.clone())) }
 }

@@ -16,7 +16,9 @@ pub(crate) struct Acks(VecDeque<(u16, Outcome)>);
 
 pub(super) enum Outcome {
     Stored(Stored),
+    /// An attach or a detach, which carries no message.
     Done,
+    /// Only for MQTT 5, whose PUBACK can say so.
     Failed(Box<Refusal>),
 }
 

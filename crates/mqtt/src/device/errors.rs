@@ -37,7 +37,10 @@ impl ErrorType {
     pub(super) fn of(fault: &Fault) -> Self {
         match (&fault.refusal, fault.effect) {
             (_, Effect::Detached) => Self::Detachment,
-            (Refusal::Relay(RelayFault::NotAttached), _) => Self::DeviceNotFound,
+            (
+                Refusal::Relay(RelayFault::NotAttached | RelayFault::NotBound | RelayFault::NoAuthMethod),
+                _,
+            ) => Self::DeviceNotFound,
             (Refusal::ForbiddenTopic { .. }, _) => Self::InvalidTopic,
             _ => Self::Unknown,
         }

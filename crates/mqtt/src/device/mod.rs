@@ -36,6 +36,8 @@ pub(crate) struct DeviceLink {
     held: Option<Box<Held>>,
     /// Whether the packet at the front has been charged as one that is not a message.
     is_paced: bool,
+    /// Why the PUBLISH at the front was refused, while it waits to be stored as such.
+    refused: Option<Box<Refusal>>,
     /// The results so far of the SUBSCRIBE at the front.
     granted: Vec<Result<Qos, Refusal>>,
 }
@@ -74,6 +76,7 @@ impl DeviceLink {
             errors: ErrorTopic::default(),
             held: None,
             is_paced: false,
+            refused: None,
             granted: Vec::new(),
         }
     }
