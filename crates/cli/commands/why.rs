@@ -2,9 +2,10 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::{Value, json};
 use weirgate_client::encode_path;
+use weirgate_gateway::{refused_notice, refused_topic};
 
 use crate::exit::{Exit, status_of};
-use crate::output::{cell, cells, items, print_json, printable, say};
+use crate::output::{cell, cells, items, print_json, printable, say, str_of};
 use crate::remote::{Remote, project_of};
 
 #[derive(Args)]
@@ -32,7 +33,9 @@ impl Why {
         if remote.out.json {
             print_json(&json!({ "device": device, "connection": connection, "entries": entries }))?;
         } else {
-            say(format_args!("{} {}\n", printable(&name), standing(&device, &connection).join("\n")))?;
+            let mut lines = standing(&device, &connection);
+            lines.extend(how_to_read_refused(project_of(&name), &entries));
+            say(format_args!("{} {}\n", printable(&name), lines.join("\n")))?;
             print_history(remote, &entries, "/gateway", "GATEWAY")?;
         }
         if device.is_null() {
@@ -67,11 +70,15 @@ impl Why {
 
 fn standing(device: &Value, connection: &Value) -> Vec<String> {
     let field = |name: &str| cell(&connection[name]);
+    let last_gateway = printable(str_of(&device["gatewayConfig"]["lastAccessedGatewayId"]));
     let mut lines = vec![match () {
         () if device.is_null() => return vec!["is not registered.".into()],
         () if connection["online"] == true => format!("is online since {}.", field("connectTime")),
         () if connection["disconnectTime"].is_string() => {
             format!("is offline since {}: {}", field("disconnectTime"), field("disconnectReason"))
+        }
+        () if !last_gateway.is_empty() => {
+            format!("has no connection of its own. Its last gateway was {last_gateway}.")
         }
         () => "has not connected over MQTT.".into(),
     }];
@@ -86,6 +93,21 @@ fn standing(device: &Value, connection: &Value) -> Vec<String> {
         lines.extend(device.pointer(pointer).map(|value| format!("{label}: {}", cell(value))));
     }
     lines
+}
+
+/// Advice, if the history says that messages went to the topic `refused`.
+fn how_to_read_refused(project: &str, entries: &[Value]) -> Option<String> {
+    let notice = refused_notice(project);
+    if !entries.iter().any(|entry| entry["message"] == notice) {
+        return None;
+    }
+    let topic = refused_topic(project);
+    let subscription = format!("projects/{project}/subscriptions/refused");
+    Some(format!(
+        "Refused messages are kept in {topic}. To read them:\n  \
+         weirgate subscriptions create {subscription} --topic {topic}\n  \
+         weirgate subscriptions pull {subscription}"
+    ))
 }
 
 /// Newest first, with one more column of the caller's choice.

@@ -6,6 +6,7 @@ mod commands;
 mod finding;
 mod import;
 mod migration;
+mod refused;
 mod settings;
 mod simulate;
 

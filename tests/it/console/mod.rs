@@ -5,6 +5,7 @@ mod chromium;
 mod demo;
 mod operator;
 mod pages;
+mod refused;
 
 const PROJECT: &str = "/projects/farm";
 const FLEET: &str = "/projects/farm/locations/local/registries/fleet";

@@ -1,7 +1,7 @@
 //! What happened and why: the project's history, and the list that devices and agents show too.
 
 use maud::{Markup, html};
-use weirgate_gateway::{ActivityFilter, DeviceName, Entry, EventType, Reason, Refusal, Status};
+use weirgate_gateway::{ActivityFilter, DeviceName, Entry, EventType, Permission, Reason, Refusal, Status};
 
 use crate::ui::format::{count, relative};
 use crate::ui::icons;
@@ -63,7 +63,10 @@ pub(crate) fn timeline(visit: &Visit, entries: &[Entry], names_senders: bool) ->
                             strong { (event_label(entry.event_type)) }
                             @if entry.count > 1 { span.muted { "×" (count(entry.count)) } }
                         }
-                        p { (entry.message) }
+                        p {
+                            (entry.message)
+                            @if entry.is_refused_notice(&visit.project) { " " (link_to_subscriptions(visit)) }
+                        }
                         (details(entry))
                     }
                     (relative(entry.time, visit.now))
@@ -71,6 +74,11 @@ pub(crate) fn timeline(visit: &Visit, entries: &[Entry], names_senders: bool) ->
             }
         }
     }
+}
+
+/// Leads to where the topic `refused` can be subscribed to.
+pub(crate) fn link_to_subscriptions(visit: &Visit) -> Markup {
+    html! { @if visit.may(Permission::ViewTopics) { a href=(visit.link("/subscriptions")) { "Subscriptions" } } }
 }
 
 /// Who, when and why, for a narrow list.

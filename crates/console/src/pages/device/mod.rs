@@ -102,10 +102,13 @@ pub(super) fn badges(device: &Device, now: UnixMicros) -> Markup {
 fn presence(device: &Device, now: UnixMicros) -> (Tone, &'static str) {
     let status = &device.status;
     let left = status.left.as_ref().map(|left| left.0);
-    // A message after the last session ended can only have come over HTTP.
+    let relayed = status.last_gateway.as_ref().map(|gateway| gateway.1);
+    // A message after the last session ended came through a gateway with no attach, or over HTTP.
     match status.last_event.max(status.last_state) {
         _ if status.is_online() => (Tone::Good, "Online"),
-        Some(last) if Some(last) > left && now - last < ACTIVE_FOR => (Tone::Good, "Active on HTTP"),
+        Some(last) if Some(last) > left && now - last < ACTIVE_FOR => {
+            (Tone::Good, if relayed >= Some(last) { "Active through a gateway" } else { "Active on HTTP" })
+        }
         None if left.is_none() => (Tone::Plain, "Never connected"),
         _ => (Tone::Plain, "Offline"),
     }

@@ -1,7 +1,9 @@
 //! A device's first tab: whether it is online, why not, and what it is sending.
 
 use maud::{Markup, html};
-use weirgate_gateway::{ActivityFilter, DeviceView, Entry, EventType, Permission, Refusal, Status};
+use weirgate_gateway::{
+    ActivityFilter, DeviceView, Entry, EventType, Permission, Refusal, Status, refused_topic,
+};
 
 use super::name_of;
 use crate::pages::activity;
@@ -47,7 +49,8 @@ pub(super) async fn show(visit: &Visit, view: &DeviceView) -> Result<Markup, Ref
 /// The answer to "why is it not connected?", before anything else.
 fn standing(visit: &Visit, view: &DeviceView, entries: &[Entry]) -> Markup {
     let (status, when) = (&view.device.status, |time| relative(time, visit.now));
-    let latest = entries.iter().find(|entry| entry.event_type != EventType::Admin);
+    let is_notice = |entry: &&Entry| entry.is_refused_notice(&visit.project);
+    let latest = entries.iter().find(|entry| entry.event_type != EventType::Admin && !is_notice(entry));
     let refusal = latest.filter(|entry| entry.status == Status::Denied);
     let tone = refusal.and_then(|entry| entry.reason).map_or(Tone::Plain, |reason| activity::kind(reason).0);
     // One that ended the session is told as the reason for leaving.
@@ -64,6 +67,13 @@ fn standing(visit: &Visit, view: &DeviceView, entries: &[Entry]) -> Markup {
         }
         @if let Some(entry) = refusal.filter(|entry| !ended_session(entry)) {
             (callout(tone, html! { strong { "Refused " (when(entry.time)) "." } " " (entry.message) }))
+        }
+        @if let Some(notice) = entries.iter().find(is_notice) {
+            (callout(Tone::Warn, html! {
+                strong { "Refused messages are kept." } " The last went to "
+                code { (refused_topic(&visit.project)) } " " (when(notice.time)) ". "
+                (activity::link_to_subscriptions(visit))
+            }))
         }
     }
 }
