@@ -41,6 +41,7 @@ const METHODS: &str = r#"
     xxxxxx.. GET    PROJECT/topics
     xxxxxx.. GET    PROJECT/topics/events
     xxxxxx.. GET    PROJECT/topics/events/subscriptions
+    xxxxxx.. GET    PROJECT/topics/events/storage
     ...xxx.. GET    PROJECT/topics/events:watch
     ...xx... DELETE PROJECT/topics/events
     ...xxx.. PUT    SUBSCRIPTION {"topic":"PROJECT/topics/events"}
@@ -183,6 +184,73 @@ async fn no_route_or_subscription_reaches_into_another_project() {
     let device = server.device("pump").await;
     let history = outsider.get(&format!("projects/other/activity?agent={}", device.name)).await.unwrap();
     assert_eq!(history["entries"], json!([]));
+}
+
+const EVENTS: &str = "projects/farm/topics/events";
+
+#[tokio::test]
+async fn a_subscriber_deletes_only_the_subscriptions_that_it_made() {
+    let mut server = Server::start().await;
+    let owners = server.subscription("events").await;
+    let secret = server.token_for("reader", "subscriber").await;
+    let [first, second] = ["projects/farm/subscriptions/first", "projects/farm/subscriptions/second"];
+    // A label is anyone's to set, and gives no right.
+    let fields = json!({ "topic": EVENTS, "labels": { "mqtt_token": "other" } });
+    for name in [first, second] {
+        server.admin.with_token(&secret).put(name, fields.clone()).await.unwrap();
+    }
+    server.stop(rustix::process::Signal::TERM).await;
+
+    let server = server.start_again().await;
+    let reader = server.admin.with_token(&secret);
+    let other = server.admin.with_token(&server.token_for("other", "subscriber").await);
+    assert_refused(reader.delete(&owners).await, "PERMISSION_DENIED", "roles/cloudiot.editor");
+    assert_refused(other.delete(first).await, "PERMISSION_DENIED", "did not make");
+    reader.delete(first).await.unwrap();
+
+    server.admin.delete("projects/farm/tokens/reader").await.unwrap();
+    let namesake = server.admin.with_token(&server.token_for("reader", "subscriber").await);
+    assert_refused(namesake.delete(second).await, "PERMISSION_DENIED", "did not make");
+    let editor = server.admin.with_token(&server.token_for("editor", "editor").await);
+    editor.delete(second).await.unwrap();
+    editor.delete(&owners).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_mqtt_session_is_its_tokens_to_delete_and_its_id_cannot_be_taken() {
+    let server = Server::start().await;
+    let secret = server.token_for("reader", "subscriber").await;
+    let other = server.admin.with_token(&server.token_for("other", "subscriber").await);
+    let login = Login { keeps_session: true, ..Login::application(EVENTS, &secret, "app") };
+    let _application = Client::sign_in(&server.mqtt, &login).await.unwrap();
+    let listed = server.admin.get("projects/farm/subscriptions").await.unwrap();
+    let session = listed["subscriptions"][0]["name"].as_str().unwrap();
+
+    assert_refused(other.delete(session).await, "PERMISSION_DENIED", "did not make");
+    server.admin.with_token(&secret).delete(session).await.unwrap();
+    assert_refused(other.put(session, json!({ "topic": EVENTS })).await, "INVALID_ARGUMENT", "MQTT session");
+}
+
+#[tokio::test]
+async fn a_subscriber_seeks_back_anywhere_but_skips_only_its_own_backlog() {
+    let server = Server::start().await;
+    let owners = server.subscription("events").await;
+    let reader = server.admin.with_token(&server.token_for("reader", "subscriber").await);
+    let own = "projects/farm/subscriptions/own";
+    reader.put(own, json!({ "topic": EVENTS })).await.unwrap();
+    server.device("pump").await.http().await.publish(b"1").await.unwrap();
+    let seek = async |name: &str, year: u32| {
+        reader.post(&format!("{name}:seek"), json!({ "time": format!("{year}-01-01T00:00:00Z") })).await
+    };
+
+    assert_refused(seek(&owners, 2999).await, "PERMISSION_DENIED", "seek past");
+    seek(own, 2999).await.unwrap();
+    assert_eq!(reader.get(&format!("{own}/backlog")).await.unwrap()["messages"], 0);
+
+    assert_eq!(payloads(&reader.drain("events").await), ["1"]);
+    seek(&owners, 2999).await.unwrap();
+    seek(&owners, 2020).await.unwrap();
+    assert_eq!(payloads(&reader.drain("events").await), ["1"]);
 }
 
 #[tokio::test]

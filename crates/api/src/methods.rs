@@ -142,6 +142,7 @@ impl Methods {
         self.rest("GET {name=REGISTRY}/presenceConfig", operations::get_presence_config);
         self.rest("PATCH {name=REGISTRY}/presenceConfig", operations::update_presence_config);
         self.rest("GET {name=SUBSCRIPTION}/backlog", operations::get_backlog);
+        self.rest("GET {name=TOPIC}/storage", operations::get_storage);
     }
 
     fn both<Request, Reply, Work>(

@@ -158,10 +158,18 @@ pub(crate) async fn update_presence_config(call: Call, request: PresenceConfig) 
 pub(crate) async fn get_backlog(call: Call, request: Named) -> Result<Value, Refusal> {
     let subscription = call.gateway.subscription(&call.caller, &request.name)?;
     let (backlog, age) = (subscription.backlog().await?, call.gateway.backlog_age(&subscription).await?);
-    Ok(json!({
+    let mut reply = json!({
         "messages": backlog.messages, "bytes": backlog.bytes, "leased": backlog.leased, "expired": backlog.expired,
         "oldestAgeSeconds": age.as_secs(),
-    }))
+    });
+    if let Some(time) = subscription.oldest_time().await? {
+        reply["oldestPublishTime"] = time_json(time);
+    }
+    Ok(reply)
+}
+
+pub(crate) async fn get_storage(call: Call, request: Named) -> Result<Value, Refusal> {
+    Ok(json!({ "bytes": call.gateway.topic(&call.caller, &request.name)?.stored_bytes() }))
 }
 
 fn write_token(token: &Token) -> Value {

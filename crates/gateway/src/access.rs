@@ -82,6 +82,7 @@ permissions! {
     ManageTopics "pubsub.topics.update" Editor;
     RouteToTopic "pubsub.topics.publish" Editor;
     Consume "pubsub.subscriptions.consume" Editor Subscriber;
+    DiscardAnyBacklog "pubsub.subscriptions.delete" Editor;
     Push "weirgate.subscriptions.push" Editor;
     ViewActivity "weirgate.activity.list" Viewer;
     ViewQuotas "weirgate.quotas.get" Viewer MetricsReader;
@@ -125,6 +126,11 @@ impl Caller {
 
     pub fn is_owner(&self) -> bool {
         self.token().is_none()
+    }
+
+    /// Stands for this very token, and not for a later one of the same name. `None` for the owner.
+    pub(crate) fn fingerprint(&self) -> Option<String> {
+        Some(self.token()?.sha256[..16].iter().map(|byte| format!("{byte:02x}")).collect())
     }
 
     /// Ready, with what to say, once the token is revoked. That must end whatever it has open.

@@ -134,7 +134,7 @@ async fn each_role_is_offered_only_the_pages_and_forms_that_it_may_use() {
         ("provisioner", &[0, 1, 2]),
         ("editor", &[0, 1, 2, 3, 4]),
         ("admin", &[0, 1, 2, 3, 4, 5]),
-        ("subscriber", &[4]),
+        ("subscriber", &[]),
         ("roles/monitoring.viewer", &[]),
     ];
     for (role, expected) in roles {
@@ -146,6 +146,22 @@ async fn each_role_is_offered_only_the_pages_and_forms_that_it_may_use() {
     let refused = server.admin.get("projects/farm/activity?status=DENIED").await.unwrap();
     assert_eq!(list(&refused["entries"]), Vec::<Value>::new());
     Operator::with_role(&server, "limitChecker").await.get("/").await.assert(403, "for the API alone");
+}
+
+#[tokio::test]
+async fn a_subscriber_is_offered_the_deletion_of_its_own_subscriptions_alone() {
+    let server = Server::start().await;
+    let owners = server.subscription("events").await;
+    let subscriber = Operator::with_role(&server, "subscriber").await;
+    let path = format!("{PROJECT}/subscriptions");
+    let fields = [("id", "mine"), ("topic", "projects/farm/topics/events")];
+    let page = subscriber.submit(&path, "create-subscription", &fields).await;
+    assert!(page.contains("Delete mine?") && !page.contains("Delete events-sub?"), "{page}");
+
+    let form = [("operation", "delete-subscription"), ("target", "events-sub")];
+    subscriber.post(&path, &form).await.assert(403, "did not make this subscription");
+    server.admin.get(&owners).await.unwrap();
+    subscriber.submit(&path, "delete-subscription", &[("target", "mine")]).await;
 }
 
 #[tokio::test]

@@ -89,7 +89,7 @@ async fn row(visit: &Visit, subscription: &Subscription) -> Result<Markup, Refus
             td.number.minor { (count(backlog.leased)) }
             td.number.minor.alarming[backlog.expired > 0] { (count(backlog.expired)) }
             td.end {
-                @if visit.may(Permission::Consume) {
+                @if visit.caller.may_discard_backlog(subscription) {
                     (Form::new("delete-subscription", "Delete").on(id).confirm(&format!("Delete {id}?"), "Its backlog is given up. This cannot be undone."))
                 }
             }

@@ -139,6 +139,7 @@ impl Gateway {
             caller.require(Permission::Consume, topic_project, None)?;
             names::check_place("project", project)?;
             names::check_id("The subscription's id", id, names::MAX_NAME_BYTES)?;
+            check_not_a_sessions_id(id)?;
             check_settings(&labels, retention)?;
             let ack_deadline = match ack_deadline_seconds {
                 0 => Duration::ZERO,
@@ -157,7 +158,7 @@ impl Gateway {
                 labels,
                 push,
                 mqtt_filters: None,
-                creator: None,
+                creator: caller.fingerprint(),
             };
             self.add_subscription(&topic, settings).await
         };
@@ -212,7 +213,10 @@ impl Gateway {
 
     pub async fn delete_subscription(&self, caller: &Caller, name: &str) -> Result<(), Refusal> {
         let delete = async {
-            self.subscription_to_change(caller, name)?;
+            let subscription = self.subscription_to_change(caller, name)?;
+            if !caller.may_discard_backlog(&subscription) {
+                return Err(not_its_own(caller, "delete it"));
+            }
             self.topics.delete_subscription(name).await?;
             self.subscriptions_changed.notify_one();
             Ok(())
@@ -233,8 +237,20 @@ impl Gateway {
         self.write(caller, "ModifyPushConfig", name, set).await
     }
 
+    /// Whoever may consume may go back. Skipping unacknowledged messages takes the right to delete them.
     pub async fn seek(&self, caller: &Caller, name: &str, time: UnixMicros) -> Result<(), Refusal> {
-        let seek = async { Ok(self.subscription_to_change(caller, name)?.seek(time).await?) };
+        let seek = async {
+            let subscription = self.subscription_to_change(caller, name)?;
+            if caller.may_discard_backlog(&subscription) {
+                return Ok(subscription.seek(time).await?);
+            }
+            let now = self.clock.now().unix;
+            if subscription.oldest_time().await?.is_some_and(|oldest| oldest < time) {
+                return Err(not_its_own(caller, "seek past its unacknowledged messages"));
+            }
+            // A time in the future would skip what has arrived since that check.
+            Ok(subscription.seek(time.min(now)).await?)
+        };
         self.write(caller, "Seek", name, seek).await
     }
 
@@ -307,6 +323,46 @@ impl Gateway {
             .require(Permission::Consume, project_of(&subscription.topic.settings.name), None)
             .map(|()| subscription)
     }
+}
+
+impl Caller {
+    /// Whether it may delete the subscription, or seek past messages that nobody has acknowledged.
+    pub fn may_discard_backlog(&self, subscription: &Subscription) -> bool {
+        let settings = subscription.settings();
+        let project = project_of(&settings.name);
+        let may_consume = self.may(Permission::Consume, project)
+            && self.may(Permission::Consume, project_of(&subscription.topic.settings.name));
+        may_consume && (self.may(Permission::DiscardAnyBacklog, project) || self.has_made(&settings))
+    }
+
+    fn has_made(&self, settings: &SubscriptionSettings) -> bool {
+        // An MQTT session goes by its token's name, and any token of that name can end it with a clean start.
+        if settings.mqtt_filters.is_some() {
+            return settings.labels.get("mqtt_token").is_some_and(|name| name == self.name());
+        }
+        settings.creator.is_some() && settings.creator == self.fingerprint()
+    }
+}
+
+fn not_its_own(caller: &Caller, action: &str) -> Refusal {
+    Refusal::Denied(format!(
+        "The token {} did not make this subscription, so it needs the permission {} to {action}. \
+         Use the token that made it, or one with roles/cloudiot.editor.",
+        caller.name(),
+        Permission::DiscardAnyBacklog.name(),
+    ))
+}
+
+/// Whoever took a session's id beforehand would count as having made that session.
+fn check_not_a_sessions_id(id: &str) -> Result<(), Refusal> {
+    let Some(digits) = id.strip_prefix("mqtt-") else { return Ok(()) };
+    if digits.len() == 24 && digits.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        return Err(Refusal::invalid(
+            "The subscription's id",
+            "must not be mqtt- and 24 hexadecimal digits, which names an MQTT session",
+        ));
+    }
+    Ok(())
 }
 
 fn project_of(name: &str) -> &str {
