@@ -46,7 +46,7 @@ pub(crate) enum Command {
     Ca,
     /// Print the owner's token
     Token {
-        /// Replace it first. A running gateway drops the old one within a second
+        /// Replace it first. This waits until a running gateway has dropped the old one
         #[arg(long)]
         reset: bool,
     },

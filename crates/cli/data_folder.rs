@@ -1,14 +1,17 @@
-//! The data folder: what lies where, its lock, and the owner's token.
+//! The data folder: what lies where, and its lock.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{ErrorKind, Write as _};
 use std::net::SocketAddr;
 use std::os::unix::fs::{DirBuilderExt as _, MetadataExt as _, OpenOptionsExt as _};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, bail};
 
 pub(crate) const TOKEN_VARIABLE: &str = "WEIRGATE_ADMIN_TOKEN";
+/// Longer than [`DataFolder::is_locked`] holds the lock.
+const LOCK_PATIENCE: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub(crate) struct DataFolder(pub(crate) PathBuf);
@@ -30,6 +33,32 @@ impl DataFolder {
         self.0.join("admin.token")
     }
 
+    /// There if the gateway was last started with its token in the environment.
+    pub(crate) fn token_variable_mark(&self) -> PathBuf {
+        self.0.join("admin.token.unused")
+    }
+
+    /// On a node of a cluster, the token that it last knew the whole cluster to have.
+    pub(crate) fn agreed_token_file(&self) -> PathBuf {
+        self.0.join("admin.token.agreed")
+    }
+
+    /// Lets other commands find the running gateway.
+    pub(crate) fn address_file(&self) -> PathBuf {
+        self.0.join("admin.address")
+    }
+
+    /// Whether a gateway has come far enough here to serve anyone.
+    pub(crate) fn has_data(&self) -> bool {
+        let has_served_as_a_node = self.is_cluster_node() && self.address_file().exists();
+        self.registry().exists() || self.topics().exists() || has_served_as_a_node
+    }
+
+    /// Whether a start has at least made its CA here.
+    pub(crate) fn has_been_used(&self) -> bool {
+        self.has_data() || self.certificate("ca.pem").exists() || self.certificate("server.pem").exists()
+    }
+
     /// Creates the folder if need be, and keeps any other gateway out until the file is dropped.
     pub(crate) fn lock(&self) -> Result<File> {
         let describe = || format!("cannot use the data folder {}", self.0.display());
@@ -45,7 +74,12 @@ impl DataFolder {
             .mode(0o600)
             .open(self.0.join("lock"))
             .with_context(describe)?;
-        match file.try_lock() {
+        let mut locked = file.try_lock();
+        if locked.is_err() {
+            std::thread::sleep(LOCK_PATIENCE);
+            locked = file.try_lock();
+        }
+        match locked {
             Ok(()) => Ok(file),
             Err(TryLockError::WouldBlock) => {
                 bail!("the data folder {} is in use by another weirgate", self.0.display())
@@ -54,23 +88,10 @@ impl DataFolder {
         }
     }
 
-    /// From the environment, or else from the folder. `None` if there is none yet.
-    pub(crate) fn owner_token(&self) -> Result<Option<String>> {
-        let (token, source) = match token_from_environment() {
-            Some(token) => (token, TOKEN_VARIABLE.to_owned()),
-            None => match read_if_present(&self.token_file())? {
-                Some(token) => (token.trim().to_owned(), self.token_file().display().to_string()),
-                None => return Ok(None),
-            },
-        };
-        let is_usable = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
-        ensure!(is_usable, "{source} must hold one token of printable ASCII, with no space");
-        Ok(Some(token))
-    }
-
-    pub(crate) fn new_owner_token(&self) -> Result<String> {
-        let token = weirgate_gateway::new_secret()?;
-        self.write_owner_token(&token).map(|()| token)
+    /// Whether a gateway runs on this folder.
+    pub(crate) fn is_locked(&self) -> bool {
+        let Ok(file) = File::open(self.0.join("lock")) else { return false };
+        matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
     }
 
     pub(crate) fn write_owner_token(&self, token: &str) -> Result<()> {
@@ -91,18 +112,15 @@ impl DataFolder {
         self.0.join("cluster")
     }
 
-    /// Lets other commands find the running gateway.
-    pub(crate) fn note_admin_address(&self, address: SocketAddr) -> Result<()> {
-        replace_file(&self.0.join("admin.address"), format!("{address}\n").as_bytes(), 0o644)
-    }
-
     pub(crate) fn admin_address(&self) -> Result<Option<SocketAddr>> {
-        Ok(read_if_present(&self.0.join("admin.address"))?.and_then(|text| text.trim().parse().ok()))
+        Ok(read_if_present(&self.address_file())?.and_then(|text| text.trim().parse().ok()))
     }
 }
 
 pub(crate) fn token_from_environment() -> Option<String> {
-    std::env::var(TOKEN_VARIABLE).ok().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty())
+    let token = std::env::var_os(TOKEN_VARIABLE)?.to_string_lossy().trim().to_owned();
+    // Compose passes a variable that is not set as an empty one.
+    if token.is_empty() { None } else { Some(token) }
 }
 
 pub(crate) fn read_if_present(path: &Path) -> Result<Option<String>> {
@@ -111,6 +129,14 @@ pub(crate) fn read_if_present(path: &Path) -> Result<Option<String>> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
     }
+}
+
+/// Leaves a file alone that has these contents already, which needs no room on the disk.
+pub(crate) fn update_file(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
+    if fs::read(path).is_ok_and(|old| old == contents) {
+        return Ok(());
+    }
+    replace_file(path, contents, mode)
 }
 
 /// After a power cut the file holds either the old contents or the new.

@@ -8,7 +8,7 @@ use anyhow::{Context as _, Result, ensure};
 
 use crate::args::FolderArgs;
 use crate::config::Config;
-use crate::data_folder::{DataFolder, TOKEN_VARIABLE, read_if_present, token_from_environment};
+use crate::data_folder::{DataFolder, read_if_present};
 
 pub(crate) fn never_started(folder: &DataFolder) -> String {
     format!("no gateway has started in {}; run `weirgate serve`, or give its --data-dir", folder.0.display())
@@ -18,21 +18,6 @@ pub(crate) fn print_ca(args: &FolderArgs) -> Result<()> {
     let folder = DataFolder(Config::data_dir(args)?);
     let pem = read_if_present(&folder.certificate("ca.pem"))?.with_context(|| never_started(&folder))?;
     Ok(std::io::stdout().write_all(pem.as_bytes())?)
-}
-
-pub(crate) fn print_token(args: &FolderArgs, reset: bool) -> Result<()> {
-    let folder = DataFolder(Config::data_dir(args)?);
-    let token = if reset {
-        ensure!(
-            token_from_environment().is_none(),
-            "the token comes from {TOKEN_VARIABLE}; change it there and restart"
-        );
-        ensure!(folder.registry().exists() || folder.is_cluster_node(), never_started(&folder));
-        folder.new_owner_token()?
-    } else {
-        folder.owner_token()?.with_context(|| never_started(&folder))?
-    };
-    Ok(writeln!(std::io::stdout(), "{token}")?)
 }
 
 pub(crate) fn check_health(args: &FolderArgs) -> Result<()> {

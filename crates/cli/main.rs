@@ -9,9 +9,11 @@ mod exit;
 mod import;
 mod local;
 mod output;
+mod owner_token;
 mod remote;
 mod serve;
 mod text;
+mod token_command;
 
 use std::process::ExitCode;
 
@@ -43,7 +45,7 @@ fn run(Cli { folder, remote, command }: Cli) -> Result<()> {
             ))
         }
         Command::Ca => local::print_ca(&folder),
-        Command::Token { reset } => local::print_token(&folder, reset),
+        Command::Token { reset } => token_command::run(&folder, reset),
         Command::Backup { file } => backup::back_up(&folder, &file),
         Command::Restore { file } => backup::restore(&folder, &file),
         Command::Health => local::check_health(&folder),

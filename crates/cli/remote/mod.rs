@@ -14,10 +14,11 @@ use weirgate_client::{Admin, AdminError, Method, encode_path};
 pub(crate) use self::names::{DeviceArg, SIMULATION_PROJECT, last_id, project_of, registry_of};
 use crate::args::FolderArgs;
 use crate::config::Config;
-use crate::data_folder::DataFolder;
+use crate::data_folder::{DataFolder, TOKEN_VARIABLE};
 use crate::exit::Exit;
 use crate::local::never_started;
 use crate::output::{Output, Table, items};
+use crate::owner_token;
 use crate::text::{quoted, read_text};
 
 pub(crate) const HEADING: &str = "Gateway and project";
@@ -60,6 +61,8 @@ pub(crate) struct Remote {
     /// Those that lead another command to this gateway, but for the token. Each follows a space.
     pub(crate) flags: String,
     endpoint: Url,
+    /// Where the token was found, if it is the local owner's.
+    token_source: Option<String>,
 }
 
 /// Where a device on this machine reaches the gateway.
@@ -88,6 +91,7 @@ impl Remote {
         {
             *given = given.take().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
         }
+        let mut token_source = None;
         let (endpoint, token) = match (&args.endpoint, args.token.clone()) {
             (Some(endpoint), Some(token)) => (parse_endpoint(endpoint)?, token),
             // The local owner's token is never sent to another address.
@@ -99,7 +103,14 @@ impl Remote {
                 let absent =
                     || Exit::Unreachable.because(format!("{} or --endpoint", never_started(&folder)));
                 let address = folder.admin_address()?.ok_or_else(absent)?;
-                let token = token.map_or_else(|| folder.owner_token()?.ok_or_else(absent), Ok)?;
+                let token = match token {
+                    Some(token) => token,
+                    None => {
+                        let owner = owner_token::for_local_command(&folder)?;
+                        token_source = Some(owner.source);
+                        owner.secret
+                    }
+                };
                 (parse_endpoint(&address.to_string())?, token)
             }
         };
@@ -121,7 +132,7 @@ impl Remote {
         let flags = [("endpoint", args.endpoint.clone())].into_iter().chain(paths);
         let flags =
             flags.filter_map(|(flag, value)| Some(format!(" --{flag} {}", quoted(&value?)))).collect();
-        Ok(Self { admin, out: Output { json: args.json }, args, flags, endpoint })
+        Ok(Self { admin, out: Output { json: args.json }, args, flags, endpoint, token_source })
     }
 
     pub(crate) fn for_bulk_work(self) -> Self {
@@ -140,6 +151,13 @@ impl Remote {
 
     pub(crate) fn explain(&self, error: AdminError) -> anyhow::Error {
         let address = self.endpoint.as_str().trim_end_matches('/');
+        if let Some(source) = &self.token_source
+            && error.status() == "UNAUTHENTICATED"
+        {
+            return anyhow::Error::new(error).context(format!(
+                "the gateway does not take the token in {source}; check which {TOKEN_VARIABLE} it was started with, if any"
+            ));
+        }
         match error {
             AdminError::Refused { .. } => error.into(),
             _ => anyhow::Error::new(error).context(format!("no gateway answers at {address}")),
@@ -241,6 +259,13 @@ impl Remote {
             port("mqttPort").zip(port("httpPort")).context("the gateway does not name its device ports")?;
         Ok(Entrance { host, mqtt_port, http_port, ca, is_public: is_tls && self.args.ca.is_none() })
     }
+}
+
+/// A client of the gateway that runs on `folder`.
+pub(crate) fn local_admin(folder: &DataFolder, token: &str) -> Result<Admin> {
+    let address = folder.admin_address()?.context("its address is not known yet")?;
+    let ca = read_text(&folder.certificate("ca.pem"))?;
+    Ok(Admin::new(parse_endpoint(&address.to_string())?.as_str(), token, Some(&ca))?)
 }
 
 /// With no scheme, loopback is clear text and anything else is TLS, as on the gateway's side.

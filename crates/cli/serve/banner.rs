@@ -27,7 +27,8 @@ pub(super) fn print(config: &Config, folder: &DataFolder, [mqtt, http, admin]: [
         Some(_) => format!("${TOKEN_VARIABLE}"),
         None => format!("$({command} token{flag})"),
     };
-    let (local, names) = (admin.reachable_address(), super::authority::names(&config.hostnames).join(", "));
+    let (local, names) =
+        (admin.reachable_address(), super::server_certificate::names(&config.hostnames).join(", "));
     let text = format!(
         "Weirgate {version} is ready.
 

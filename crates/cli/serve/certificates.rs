@@ -1,9 +1,9 @@
 //! The certificates that are served: the operator's own if there are any, and the gateway's.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail};
 use arc_swap::ArcSwap;
@@ -17,62 +17,57 @@ use rustls::server::{ClientHello, ParsedCertificate, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use time::OffsetDateTime;
 
-use super::authority::server_certificate;
+use super::authority::Authority;
+use super::deferred_writes::DeferredWrites;
+use super::server_certificate;
 use crate::config::Config;
 use crate::data_folder::{DataFolder, read_if_present};
-
-const CHECK_OWN_EVERY: Duration = Duration::from_secs(3_600);
 
 type Files = BTreeMap<PathBuf, String>;
 
 pub(super) struct Certificates {
-    folder: DataFolder,
     operators_dir: PathBuf,
-    hostnames: Vec<String>,
-    own: ArcSwap<CertifiedKey>,
+    own: Arc<CertifiedKey>,
+    /// The end of the CA that signed `own`, in Unix seconds.
+    authority_expiry: i64,
     /// ECDSA before RSA.
     operators: ArcSwap<Vec<Arc<CertifiedKey>>>,
-    /// What the operator's folder held, and when our own certificate was last checked.
-    seen: Mutex<(Files, Instant)>,
+    /// What the operator's folder held.
+    seen: Mutex<Files>,
 }
 
 impl Certificates {
-    pub(super) fn open(folder: &DataFolder, config: &Config) -> Result<Arc<Self>> {
+    pub(super) fn open(folder: &DataFolder, config: &Config, writes: &DeferredWrites) -> Result<Arc<Self>> {
         let operators_dir = operators_dir(folder, config);
         let files = read_files(&operators_dir)?;
         if is_closed(&operators_dir) {
             tracing::warn!(folder = %operators_dir.display(), "this user may not read the certificates' folder");
         }
+        let authority = Authority::load_or_create(folder)?;
+        let dates = &authority.certificate.details;
+        warn_if_out_of_date(&folder.certificate("ca.pem"), dates.not_before..=dates.not_after);
+        let own = server_certificate::load_or_issue(folder, &authority, &config.hostnames, writes)?;
+        let operators = pair_up(&files)?;
+        warn_of_dates(&operators_dir, &operators);
         Ok(Arc::new(Self {
-            own: own_pair(folder, &config.hostnames)?.into(),
-            operators: ArcSwap::from_pointee(pair_up(&files)?),
-            seen: Mutex::new((files, Instant::now())),
-            folder: folder.clone(),
-            hostnames: config.hostnames.clone(),
+            own,
+            authority_expiry: dates.not_after,
+            operators: ArcSwap::from_pointee(operators),
+            seen: Mutex::new(files),
             operators_dir,
         }))
     }
 
     /// Loads what has changed, and says whether anything has. On an error the old pairs stay.
     pub(super) fn refresh(&self) -> bool {
-        let (seen, checked) = &mut *self.seen.lock();
-        let is_due = checked.elapsed() >= CHECK_OWN_EVERY;
-        if is_due {
-            *checked = Instant::now();
-            match own_pair(&self.folder, &self.hostnames) {
-                Ok(pair) => self.own.store(pair),
-                Err(error) => {
-                    tracing::error!(error = format!("{error:#}"), "cannot renew the server certificate")
-                }
-            }
-        }
+        let seen = &mut *self.seen.lock();
         // A failed read counts as a state of its own, so that it is reported once.
         let (files, failure) = match read_files(&self.operators_dir) {
             Ok(files) => (files, None),
             Err(error) => (Files::from([(PathBuf::new(), error.to_string())]), Some(error)),
         };
         if files == *seen {
-            return is_due;
+            return false;
         }
         *seen = files;
         match failure.map_or_else(|| pair_up(seen), Err) {
@@ -81,6 +76,7 @@ impl Certificates {
             }
             Ok(pairs) => {
                 tracing::info!(count = pairs.len(), "loaded new certificates");
+                warn_of_dates(&self.operators_dir, &pairs);
                 self.operators.store(Arc::new(pairs));
             }
             Err(error) => tracing::error!(
@@ -93,13 +89,12 @@ impl Certificates {
 
     /// The soonest end of each kind, in Unix seconds.
     pub(super) fn expiries(&self) -> BTreeMap<&'static str, i64> {
-        let (own, operators, mut expiries) = (self.own.load_full(), self.operators.load(), BTreeMap::new());
-        let named = operators.iter().map(|pair| (kind(pair), pair)).chain([("generated", &own)]);
-        for (name, expiry) in named.map(|(name, pair)| (name, expiry(&pair.cert[0]))) {
-            expiries
-                .entry(name)
-                .and_modify(|soonest: &mut i64| *soonest = expiry.min(*soonest))
-                .or_insert(expiry);
+        let generated = expiry(&self.own.cert[0]).min(self.authority_expiry);
+        let mut expiries = BTreeMap::from([("generated", generated)]);
+        for pair in self.operators.load().iter() {
+            let end = expiry(&pair.cert[0]);
+            let soonest = expiries.entry(kind(pair)).or_insert(end);
+            *soonest = end.min(*soonest);
         }
         expiries
     }
@@ -109,7 +104,8 @@ impl ResolvesServerCert for Certificates {
     /// The operator's for the name that was asked for; else ours if it has that name; else, as for
     /// a client that asks for no name, the operator's first.
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let (own, operators) = (self.own.load_full(), self.operators.load());
+        let own = self.own.clone();
+        let operators = self.operators.load();
         if operators.is_empty() {
             return Some(own);
         }
@@ -171,14 +167,36 @@ fn kind(pair: &CertifiedKey) -> &'static str {
     if is_rsa(pair) { "rsa" } else { "ecdsa" }
 }
 
-fn expiry(certificate: &CertificateDer<'_>) -> i64 {
-    x509_parser::parse_x509_certificate(certificate)
-        .map_or(0, |(_, parsed)| parsed.validity().not_after.timestamp())
+/// In Unix seconds.
+fn validity(certificate: &CertificateDer<'_>) -> RangeInclusive<i64> {
+    let Ok((_, parsed)) = x509_parser::parse_x509_certificate(certificate) else { return 0..=0 };
+    parsed.validity().not_before.timestamp()..=parsed.validity().not_after.timestamp()
 }
 
-fn own_pair(folder: &DataFolder, hostnames: &[String]) -> Result<Arc<CertifiedKey>> {
-    let pem = server_certificate(folder, hostnames, OffsetDateTime::now_utc())?;
-    pair_up(&Files::from([(folder.certificate("server.pem"), pem)]))?.pop().context("server.pem holds no key")
+fn expiry(certificate: &CertificateDer<'_>) -> i64 {
+    *validity(certificate).end()
+}
+
+fn warn_of_dates(folder: &Path, pairs: &[Arc<CertifiedKey>]) {
+    for pair in pairs {
+        warn_if_out_of_date(folder, validity(&pair.cert[0]));
+    }
+}
+
+/// Only a warning, because it may be the clock that is wrong.
+fn warn_if_out_of_date(path: &Path, validity: RangeInclusive<i64>) {
+    let now = weirgate_client::unix_now();
+    if validity.contains(&now) {
+        return;
+    }
+    let date = |seconds| OffsetDateTime::from_unix_timestamp(seconds).ok().map(|it| it.date().to_string());
+    tracing::warn!(
+        path = %path.display(),
+        from = date(*validity.start()),
+        until = date(*validity.end()),
+        clock = date(now),
+        "a certificate is not valid by this machine's clock, and stays in use; set the clock, or if it is right, see Certificates in docs/operating.md"
+    );
 }
 
 /// The PEM files in a folder and in the folders directly in it, as certbot and Kubernetes lay them out.

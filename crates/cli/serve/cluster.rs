@@ -1,21 +1,22 @@
 //! Starting as one node of a cluster: connecting, moving in, and the secrets that all nodes share.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use async_nats::{ConnectOptions, ServerAddr};
 use serde_json::{Value, json};
-use time::OffsetDateTime;
 use weirgate_gateway::quota::Quota;
 use weirgate_gateway::registry::Store;
 use weirgate_gateway::topics::Engines;
 use weirgate_gateway::{Clock, Gateway};
 
-use super::authority::server_certificate;
+use super::authority::{Authority, check_authority};
 use super::{WATCH_FILES_EVERY, open_gateway, with_cause};
 use crate::config::{ClusterConfig, Config, without_secrets};
-use crate::data_folder::{DataFolder, read_if_present, replace_file, token_from_environment};
+use crate::data_folder::{DataFolder, read_if_present, replace_file, token_from_environment, update_file};
+use crate::owner_token;
 use crate::text::read_text;
 
 const AUTHORITY: &str = "secrets/authority";
@@ -47,8 +48,8 @@ pub(super) async fn prepare(
     if folder.registry().exists() {
         move_in(&engines, folder, config).await?;
     }
-    adopt_secrets(&engines.store, folder, config).await?;
-    replace_file(&folder.cluster_mark(), engines.name.as_bytes(), 0o644)?;
+    adopt_secrets(&engines.store, folder).await?;
+    update_file(&folder.cluster_mark(), engines.name.as_bytes(), 0o644)?;
     Ok(engines)
 }
 
@@ -76,8 +77,14 @@ pub(super) async fn share_owner_token(store: Store, folder: DataFolder) {
 
 /// The folder remembers the token that was last agreed on, which tells a reset here from one elsewhere.
 async fn agree_on_owner_token(store: &Store, folder: &DataFolder) -> Result<()> {
-    let (agreed_file, shared) = (folder.0.join("admin.token.agreed"), store.document(OWNER_TOKEN).await?);
-    let (own, agreed) = (folder.owner_token()?, read_if_present(&agreed_file)?);
+    let shared = store.document(OWNER_TOKEN).await?;
+    let agreed = read_if_present(&folder.agreed_token_file())?;
+    let own = match owner_token::from_file(folder) {
+        Ok(own) => own,
+        Err(fault) if shared.is_none() => return Err(fault),
+        // A damaged copy must not keep this node from hearing of a reset elsewhere.
+        Err(_) => None,
+    };
     let token = match (shared, own.clone()) {
         (None, own) => {
             store.add_document(OWNER_TOKEN, &own.map_or_else(weirgate_gateway::new_secret, Ok)?).await?
@@ -87,13 +94,17 @@ async fn agree_on_owner_token(store: &Store, folder: &DataFolder) -> Result<()> 
         }
         (Some(shared), _) => shared,
     };
+    if own.is_none() && agreed.is_some() {
+        warn_of_bad_copy(&folder.token_file());
+    }
     if own.as_ref() != Some(&token) {
         folder.write_owner_token(&token)?;
     }
-    if agreed.as_ref() != Some(&token) {
-        replace_file(&agreed_file, token.as_bytes(), 0o600)?;
-    }
-    Ok(())
+    update_file(&folder.agreed_token_file(), token.as_bytes(), 0o600)
+}
+
+fn warn_of_bad_copy(path: &Path) {
+    tracing::warn!(file = %path.display(), "this file is missing or damaged; taking the cluster's copy");
 }
 
 async fn persist<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
@@ -156,10 +167,11 @@ async fn move_in(engines: &Engines, folder: &DataFolder, config: &Config) -> Res
             let this_move = fastrand::u64(..).to_string();
             replace_file(&mark, this_move.as_bytes(), 0o644)?;
             let mut documents = vec![(AUTHORITY.to_owned(), authority), (MOVED_IN.to_owned(), this_move)];
-            documents.extend(
-                read_if_present(&folder.token_file())?
-                    .map(|it| (OWNER_TOKEN.to_owned(), it.trim().to_owned())),
-            );
+            match owner_token::from_file(folder) {
+                Ok(Some(token)) => documents.push((OWNER_TOKEN.to_owned(), token)),
+                Err(fault) if token_from_environment().is_none() => return Err(fault),
+                _ => {}
+            }
             gateway
                 .move_to(engines, documents)
                 .await
@@ -186,21 +198,22 @@ async fn move_in(engines: &Engines, folder: &DataFolder, config: &Config) -> Res
 }
 
 /// The first node to start gives the cluster its CA and the owner's token.
-async fn adopt_secrets(store: &Store, folder: &DataFolder, config: &Config) -> Result<()> {
+async fn adopt_secrets(store: &Store, folder: &DataFolder) -> Result<()> {
     let authority = match store.document(AUTHORITY).await? {
         Some(authority) => authority,
         None => {
-            server_certificate(folder, &config.hostnames, OffsetDateTime::now_utc())?;
+            Authority::load_or_create(folder)?;
             store.add_document(AUTHORITY, &read_authority(folder)?).await?
         }
     };
     let authority: Value = serde_json::from_str(&authority).context("the cluster's CA is damaged")?;
     for (name, mode) in [("ca.key", 0o600), ("ca.pem", 0o644)] {
-        replace_file(
-            &folder.certificate(name),
-            authority[name].as_str().unwrap_or_default().as_bytes(),
-            mode,
-        )?;
+        let path = folder.certificate(name);
+        let pem = authority[name].as_str().unwrap_or_default();
+        if folder.is_cluster_node() && read_if_present(&path)?.as_deref() != Some(pem) {
+            warn_of_bad_copy(&path);
+        }
+        update_file(&path, pem.as_bytes(), mode)?;
     }
     if token_from_environment().is_none() {
         agree_on_owner_token(store, folder).await?;
@@ -209,6 +222,8 @@ async fn adopt_secrets(store: &Store, folder: &DataFolder, config: &Config) -> R
 }
 
 fn read_authority(folder: &DataFolder) -> Result<String> {
+    // The cluster would keep a damaged CA for good.
+    check_authority(folder)?;
     let read = |name| read_text(&folder.certificate(name));
     Ok(json!({ "ca.key": read("ca.key")?, "ca.pem": read("ca.pem")? }).to_string())
 }

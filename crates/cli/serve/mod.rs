@@ -6,10 +6,13 @@ mod banner;
 mod batching;
 mod certificates;
 mod cluster;
+mod deferred_writes;
 mod demo;
 mod devices;
 mod listener;
+mod server_certificate;
 mod tls;
+mod token_watch;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -31,9 +34,11 @@ use weirgate_gateway::{Bridge, Clock, Entrance, Gateway, Lobby, Refusal};
 use self::admin::AdminDoor;
 use self::certificates::Certificates;
 pub(crate) use self::certificates::check_operators_certificates;
+use self::deferred_writes::DeferredWrites;
 use self::demo::Demo;
 use self::devices::DeviceDoors;
 use self::listener::Listener;
+use self::token_watch::TokenWatch;
 use crate::args::ServeArgs;
 use crate::config::{Config, LogFormat, LogLevel};
 use crate::data_folder::DataFolder;
@@ -77,6 +82,8 @@ async fn serve(config: Config, opened: &OnceLock<Arc<Gateway>>) -> Result<()> {
         );
     }
 
+    let writes = Arc::new(DeferredWrites::default());
+    token_watch::note_source(&folder, &writes)?;
     let engines = match &config.cluster {
         Some(cluster) => Some(cluster::prepare(cluster, &folder, &config).await?),
         // Otherwise a lost setting would start an empty gateway that devices trust.
@@ -86,7 +93,8 @@ async fn serve(config: Config, opened: &OnceLock<Arc<Gateway>>) -> Result<()> {
         ),
         None => None,
     };
-    let certificates = Certificates::open(&folder, &config)?;
+    let certificates = Certificates::open(&folder, &config, &writes)?;
+    let token = token_watch::load_or_create(&folder, &writes)?;
     let gateway = match &engines {
         Some(engines) => cluster::join(engines, &config).await?,
         None => {
@@ -96,12 +104,11 @@ async fn serve(config: Config, opened: &OnceLock<Arc<Gateway>>) -> Result<()> {
         }
     };
     opened.get_or_init(|| gateway.clone());
-    let token = folder.owner_token()?.map_or_else(|| folder.new_owner_token(), Ok)?;
     gateway.set_owner_token(&token);
     gateway.note_certificates(certificates.expiries());
     let ca = crate::text::read_text(&folder.certificate("ca.pem"))?;
     gateway.note_entrance(Entrance { mqtt_port: mqtt.address.port(), http_port: http.address.port(), ca });
-    folder.note_admin_address(admin.reachable_address())?;
+    writes.write(folder.address_file(), format!("{}\n", admin.reachable_address()), 0o644);
 
     let (stopping, stopped) = (CancellationToken::new(), CancellationToken::new());
     let upkeep = tokio::spawn({
@@ -138,7 +145,7 @@ async fn serve(config: Config, opened: &OnceLock<Arc<Gateway>>) -> Result<()> {
     if let Some(engines) = engines {
         doors.spawn(cluster::share_owner_token(engines.store, folder.clone()));
     }
-    doors.spawn(watch_files(gateway.clone(), folder, certificates));
+    doors.spawn(watch_files(gateway.clone(), folder, certificates, writes));
 
     tokio::select! {
         _ = terminate.recv() => {}
@@ -197,15 +204,22 @@ fn with_cause(refusal: Refusal) -> anyhow::Error {
     }
 }
 
-/// Picks up a reset token and renewed certificates.
-async fn watch_files(gateway: Arc<Gateway>, folder: DataFolder, certificates: Arc<Certificates>) {
+/// Picks up a reset token and renewed certificates, and writes what the start could not.
+async fn watch_files(
+    gateway: Arc<Gateway>,
+    folder: DataFolder,
+    certificates: Arc<Certificates>,
+    writes: Arc<DeferredWrites>,
+) {
+    let token_watch = Arc::new(TokenWatch::default());
     loop {
         tokio::time::sleep(WATCH_FILES_EVERY).await;
         let (gateway, folder, certificates) = (gateway.clone(), folder.clone(), certificates.clone());
+        let token_watch = token_watch.clone();
+        let writes = writes.clone();
         let look = move || {
-            if let Ok(Some(token)) = folder.owner_token() {
-                gateway.set_owner_token(&token);
-            }
+            writes.retry();
+            token_watch.refresh(&folder, &gateway);
             if certificates.refresh() {
                 gateway.note_certificates(certificates.expiries());
             }

@@ -4,9 +4,12 @@ mod backup;
 mod certificates;
 mod commands;
 mod finding;
+mod generated_certificates;
 mod import;
 mod migration;
 mod refused;
+mod owner_token;
+mod serving;
 mod settings;
 mod simulate;
 
