@@ -21,24 +21,26 @@ mod metrics;
 mod names;
 mod presence;
 mod project;
+mod pruning;
 mod pulse;
 mod refusal;
 mod refused;
 mod requests;
 mod routes;
 mod session;
+mod session_numbers;
 mod states;
+mod storage;
 mod tally;
 mod upkeep;
 mod usage;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use arc_swap::ArcSwap;
 use weirgate_quota::Limits;
-use weirgate_registry::Store;
-use weirgate_topics::{Budget, Disk, Retention, Topics, Upkeep};
+use weirgate_registry::{Counter, Store};
+use weirgate_topics::{Budget, Retention, Topics, Upkeep};
 pub use {
     weirgate_auth as auth, weirgate_quota as quota, weirgate_registry as registry, weirgate_topics as topics,
 };
@@ -57,6 +59,7 @@ pub use crate::refusal::{Code, Reason, Refusal, RelayFault};
 pub use crate::refused::{RefusedMessage, refused_notice, refused_topic};
 pub use crate::requests::{Relay, Request};
 pub use crate::session::{Channel, Door, Effect, Fault, Notice, Outgoing, Qos, Session, Step};
+pub use crate::storage::{Storage, Survey};
 pub use crate::usage::{Period, Usage, UsageSubject};
 
 /// What the configuration decides.
@@ -99,34 +102,25 @@ pub struct Gateway {
     pulse: pulse::Pulse,
     counters: metrics::ProcessCounters,
     disk: ArcSwap<Upkeep>,
-    last_session: AtomicU64,
+    session_numbers: session_numbers::SessionNumbers,
+    /// Zero unless the registry has been restored.
+    least_config_version: u64,
+    pruning: pruning::Pruning,
     writers: upkeep::Writers,
     subscriptions_changed: tokio::sync::Notify,
+    /// One of these two is set.
+    storage: Option<Storage>,
     cluster: Option<cluster::Cluster>,
 }
 
 impl Gateway {
-    /// Loads the projects and registries, and makes good what the last stop left undone.
-    pub async fn open(
-        store: Store,
-        disk: Arc<dyn Disk>,
-        clock: Clock,
-        options: Options,
-    ) -> Result<Arc<Self>, Refusal> {
-        let (budget, now) = (Budget::new(options.queue_bytes), clock.now());
-        let topics = Topics::open(disk, budget.clone(), now.unix).await.map_err(Refusal::at_start)?;
-        let gateway = Self::assemble(store, topics, budget, clock, options, None).await?;
-        gateway.restore_long_usage().await?;
-        gateway.end_sessions_lost_in_a_crash(None).await?;
-        Ok(gateway)
-    }
-
     async fn assemble(
         store: Store,
         topics: Topics,
         budget: Arc<Budget>,
         clock: Clock,
         options: Options,
+        storage: Option<Storage>,
         cluster: Option<cluster::Cluster>,
     ) -> Result<Arc<Self>, Refusal> {
         let gateway = Arc::new(Self {
@@ -139,7 +133,9 @@ impl Gateway {
             applications: Default::default(),
             counters: Default::default(),
             disk: Default::default(),
-            last_session: Default::default(),
+            session_numbers: session_numbers::SessionNumbers::load(&store).await?,
+            least_config_version: store.counter(Counter::LeastConfigVersion).await?.unwrap_or(0),
+            pruning: pruning::Pruning::new(&clock),
             writers: Default::default(),
             subscriptions_changed: Default::default(),
             clock,
@@ -147,6 +143,7 @@ impl Gateway {
             options,
             store,
             topics,
+            storage,
             cluster,
         });
         gateway.load_directory().await?;
@@ -173,6 +170,14 @@ fn sha256(bytes: &[u8]) -> [u8; 32] {
     let mut hash = [0; 32];
     hash.copy_from_slice(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes).as_ref());
     hash
+}
+
+/// From the system's generator, which unlike one seeded by the clock never repeats itself after a restore.
+fn random_in(range: std::ops::Range<u64>) -> u64 {
+    let mut seed = [0; 8];
+    let is_filled = aws_lc_rs::rand::fill(&mut seed).is_ok();
+    let mut random = if is_filled { fastrand::Rng::with_seed(u64::from_le_bytes(seed)) } else { fastrand::Rng::new() };
+    random.u64(range)
 }
 
 /// A new operator token: 192 random bits behind a prefix that secret scanners can look for.

@@ -1,7 +1,6 @@
 //! Who is online: a device's sessions begin and end here, and each change is announced.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use weirgate_quota::{
     Allowance, Charge, Exceeded, Fit, Instant, Ledgers, LimitId, Operation, Pool, Quota, Urgency, Verdict,
@@ -195,8 +194,24 @@ impl Gateway {
             if statuses.is_empty() {
                 return Ok(());
             }
-            self.store.put_statuses(&statuses).await?;
+            match self.store.put_statuses(&statuses).await {
+                Err(error) if error.is_unwritable() => return self.end_lost_sessions_in_memory(&cause).await,
+                written => written?,
+            }
         }
+    }
+
+    /// For a start on a full disk. The devices stay loaded, and their statuses are written when there is room.
+    async fn end_lost_sessions_in_memory(&self, cause: &Refusal) -> Result<(), Refusal> {
+        let registries = self.directory.registries_under("");
+        for (registry, stored) in self.store.devices_stored_as_online(None, u64::MAX).await? {
+            let Some(registry) = registries.iter().find(|live| live.number == registry) else { continue };
+            let Some(device) = self.load_device(registry, &stored.id).await? else { continue };
+            let state = &mut *device.state.lock();
+            let number = state.status.session.map_or(0, |(number, _)| number);
+            self.went_offline(&device, state, number, true, Some(cause), self.clock.now());
+        }
+        Ok(())
     }
 
     fn went_offline(
@@ -230,11 +245,8 @@ impl Gateway {
         }
     }
 
-    /// Session numbers follow the clock, so they also rise across restarts.
     fn next_session_number(&self, state: &DeviceState, now: Now) -> u64 {
-        let least = (now.unix.max(0) as u64).max(state.status.session.map_or(0, |(last, _)| last + 1));
-        self.last_session.fetch_max(least, Relaxed);
-        self.last_session.fetch_add(1, Relaxed)
+        self.session_numbers.next(state.status.session.map(|(last, _)| last), now)
     }
 
     /// Called under the device's lock, so that its events are stored in the order they happened.

@@ -5,6 +5,8 @@ use weirgate_quota::Exceeded;
 
 use crate::Bridge;
 
+const UNWRITABLE: Refusal = Refusal::Unavailable("the gateway's disk is full, or cannot be written to");
+
 /// Each message names the cause and, where there is one, the cure. Where Cloud IoT Core's wording
 /// is known to be matched by monitoring or by Google's samples, it is kept.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -279,6 +281,9 @@ impl From<weirgate_registry::Error> for Refusal {
     fn from(error: weirgate_registry::Error) -> Self {
         if error.is_unreachable() {
             Self::Unavailable("PostgreSQL does not answer")
+        } else if error.is_unwritable() {
+            tracing::debug!(%error, "the registry takes no writes");
+            UNWRITABLE
         } else {
             Self::internal(error)
         }
@@ -294,6 +299,10 @@ impl From<weirgate_topics::Error> for Refusal {
             weirgate_topics::Error::JetStream(cause) => {
                 tracing::debug!(cause, "JetStream failed");
                 Self::Unavailable("JetStream does not answer")
+            }
+            weirgate_topics::Error::Unwritable(cause) => {
+                tracing::debug!(cause, "the topics' folder takes no writes");
+                UNWRITABLE
             }
             other => Self::internal(other),
         }

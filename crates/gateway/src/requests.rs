@@ -147,13 +147,13 @@ impl Request<'_> {
         }
         let (device, now) = (&*self.actor.device, self.gateway.clock.now());
         let mut config = self.gateway.store.configs(device.num_id, 1).await?.pop().ok_or(Refusal::Deleted)?;
-        if local_version > config.number {
+        if local_version > config.number && !self.gateway.was_restored() {
             let current = config.number;
             return Err(Refusal::OutOfRange(format!(
                 "localVersion {local_version} is ahead of the current version, {current}."
             )));
         }
-        let is_new = local_version < config.number;
+        let is_new = local_version != config.number;
         if !is_new {
             config.data.clear();
         }

@@ -77,6 +77,7 @@ impl Gateway {
             left = left.saturating_sub(deliveries.len() as u64);
         }
         alone.release().await;
+        self.note_revision().await;
         Ok(())
     }
 }

@@ -8,11 +8,12 @@ use futures_util::future::OptionFuture;
 use tokio::sync::{Mutex, MutexGuard, watch};
 use tokio_util::sync::CancellationToken;
 use weirgate_quota::{Instant, LimitId, Subject};
-use weirgate_registry::{LongUsage, UnixMicros, UsageKey};
+use weirgate_registry::{LongUsage, UsageKey};
 
 use crate::device::LiveDevice;
 use crate::project::as_limit;
-use crate::tally::{UNBOUNDED_KINDS, key};
+use crate::tally::key;
+use crate::usage::UnwrittenUsage;
 use crate::{Gateway, Refusal, pulse};
 
 /// How long a device's `last…Time` fields and usage may wait before they are written.
@@ -21,14 +22,12 @@ pub(crate) const WRITE_BEHIND: Duration = Duration::from_secs(60);
 const DEVICES_PER_SWEEP: usize = 5_000;
 /// A reader waits for this many tallies to be written. With more, it sees them a minute late.
 const TALLIES_PER_READ: usize = 100;
-const DAY: UnixMicros = 86_400_000_000;
-const ACTIVITY_KEPT: UnixMicros = 30 * DAY;
-const USAGE_NAMES_KEPT: u64 = 100_000;
 
 #[derive(Default)]
 pub(crate) struct Writers {
     /// Held while statuses and usage are merged into the registry. It holds when names last were.
     pub(crate) usage: Mutex<Instant>,
+    pub(crate) unwritten_usage: UnwrittenUsage,
     /// Whether that merge is too large for a reader to wait for.
     is_merging_many: watch::Sender<bool>,
     /// Held while hour and day usage is saved. It holds when that last was.
@@ -47,7 +46,7 @@ impl Writers {
         }
     }
 
-    fn note_merge_of(&self, tallies: usize) {
+    pub(crate) fn note_merge_of(&self, tallies: usize) {
         self.is_merging_many.send_replace(tallies > TALLIES_PER_READ);
     }
 }
@@ -61,6 +60,7 @@ impl Gateway {
                 self.cluster.as_ref().map(|cluster| Box::pin(self.keep_in_touch(cluster, stop)))
             ),
             self.repeat(pulse::BEAT, stop, || async { self.pulse.beat(self.clock.now().instant) }),
+            self.repeat(seconds(1), stop, || async { self.pruning.note_wall_clock(self.clock.now().unix) }),
             self.repeat(seconds(1), stop, || self.tidy_topics()),
             self.repeat(seconds(1), stop, || self.copy_states()),
             self.repeat(seconds(1), stop, || async {
@@ -69,7 +69,7 @@ impl Gateway {
             self.repeat(seconds(1), stop, || self.write_activity()),
             self.repeat(seconds(2), stop, || self.write_long_usage()),
             self.repeat(seconds(5), stop, || self.sweep()),
-            self.repeat(seconds(60), stop, || self.forget_the_old()),
+            self.repeat(seconds(60), stop, || self.prune()),
         );
     }
 
@@ -82,12 +82,16 @@ impl Gateway {
             self.write_long_usage().await,
             self.write_behind(self.directory.loaded_devices(), true).await,
             self.write_activity().await,
+            self.save_running_time().await,
             self.topics.save_subscriptions().await.map_err(Refusal::from),
             OptionFuture::from(self.cluster.as_ref().map(|cluster| self.leave(cluster)))
                 .await
                 .unwrap_or(Ok(())),
         ];
         self.store.close().await;
+        if let Some(storage) = &self.storage {
+            self.close_storage(storage).await?;
+        }
         outcomes.into_iter().collect()
     }
 
@@ -119,7 +123,7 @@ impl Gateway {
         let caps = projects
             .iter()
             .filter_map(|it| Some((prefix(&it.id), it.policy.load().settings.stored_bytes_limit?)));
-        let upkeep = self.topics.tidy(self.options.retention, caps.collect(), self.clock.now().unix).await?;
+        let upkeep = self.topics.tidy(self.options.retention, caps.collect()).await?;
         for project in &projects {
             let is_over = upkeep.over_cap.contains(&prefix(&project.id));
             if !project.is_over_storage_cap.swap(is_over, Relaxed) && is_over {
@@ -177,23 +181,30 @@ impl Gateway {
     }
 
     /// Brings the stored usage that `among` would rank up to date, if that is quick.
-    pub(crate) async fn catch_up_ranking(&self, among: &UsageKey) -> Result<(), Refusal> {
+    pub(crate) async fn catch_up_ranking(&self, among: &UsageKey) {
         let (Some(project), Some(_merging)) =
             (self.directory.project(&among.project), self.writers.settled().await)
         else {
-            return Ok(());
+            return;
         };
+        // While the registry takes no writes, what it holds is ranked, and the rest stays in memory.
+        if self.merge_usage(Vec::new()).await.is_err() {
+            return;
+        }
         let mut fresh = project.state.lock().tallies.take_few(among, TALLIES_PER_READ, self.clock.now());
         if among.kind == "device" && self.directory.devices.len() <= TALLIES_PER_READ {
             let devices = self.directory.loaded_devices();
             fresh.extend(devices.iter().filter_map(|device| device.take_usage(&mut device.state.lock())));
         }
-        self.merge_usage(fresh).await
+        let _ = self.merge_usage(fresh).await;
     }
 
     /// Writes the status and usage of `devices`, and the usage of every project.
     async fn write_behind(&self, devices: Vec<Arc<LiveDevice>>, with_names: bool) -> Result<(), Refusal> {
         let (mut names_written, now) = (self.writers.usage.lock().await, self.clock.now());
+        // Nothing more is taken while an earlier write is still owed, which bounds what can be owed.
+        self.merge_usage(Vec::new()).await?;
+        self.session_numbers.save(&self.store).await?;
         let (mut statuses, mut usage) = (Vec::new(), Vec::new());
         for device in &devices {
             let mut state = device.state.lock();
@@ -209,13 +220,14 @@ impl Gateway {
             *names_written = now.instant;
         }
         self.writers.note_merge_of(statuses.len().max(usage.len()));
+        self.writers.unwritten_usage.add(usage);
         for chunk in statuses.chunks(1_000) {
             if let Err(error) = self.store.put_statuses(chunk).await {
                 devices.iter().for_each(|device| _ = device.state.lock().touch(now));
                 return Err(error.into());
             }
         }
-        self.merge_usage(usage).await
+        self.merge_usage(Vec::new()).await
     }
 
     /// Saves what hour and day limits have counted since the last call. In a cluster, leases hold that.
@@ -275,23 +287,5 @@ impl Gateway {
             project.state.lock().ledger.restore(subject, &as_limit(limit), &history);
         }
         Ok(())
-    }
-
-    async fn forget_the_old(&self) -> Result<(), Refusal> {
-        let now = self.clock.now().unix;
-        self.topics.drop_idle_indexes();
-        self.store.delete_activity_before(now - ACTIVITY_KEPT).await?;
-        self.store.delete_long_usage_before(now - DAY).await?;
-        for project in
-            self.directory.projects().iter().filter(|project| project.state.lock().tallies.names() > 0)
-        {
-            for kind in UNBOUNDED_KINDS {
-                self.store.keep_heaviest_usage(&project.id, kind, USAGE_NAMES_KEPT).await?;
-            }
-        }
-        let stale = self.store.stale_usage(now, DEVICES_PER_SWEEP as u64).await?;
-        let _merging = self.writers.usage.lock().await;
-        self.writers.note_merge_of(stale.len());
-        self.merge_usage(stale.into_iter().map(|key| (key, Vec::new())).collect()).await
     }
 }

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use weirgate_registry::{Lock, Ranking, UnixMicros, UsageKey, UsageRow};
 
 use crate::device::LiveDevice;
 use crate::tally::{Taken, key};
-use crate::{Caller, DeviceName, Gateway, Now, Permission, Refusal};
+use crate::{Caller, DeviceName, Gateway, Permission, Refusal};
 
 const PERIOD_SECONDS: i64 = 900;
 const PERIODS: i64 = 96;
@@ -74,6 +75,34 @@ impl Period {
     }
 }
 
+/// Usage that has been taken from the tallies. It stays here until the registry has it.
+#[derive(Default)]
+pub(crate) struct UnwrittenUsage(Mutex<BTreeMap<UsageKey, Vec<Period>>>);
+
+impl UnwrittenUsage {
+    pub(crate) fn add(&self, fresh: Vec<Taken>) {
+        let mut unwritten = self.0.lock();
+        for (key, periods) in fresh {
+            unwritten.entry(key).or_default().extend(periods);
+        }
+    }
+
+    fn of(&self, key: &UsageKey) -> Vec<Period> {
+        self.0.lock().get(key).cloned().unwrap_or_default()
+    }
+
+    fn first(&self, count: usize) -> Vec<Taken> {
+        self.0.lock().iter().take(count).map(|(key, periods)| (key.clone(), periods.clone())).collect()
+    }
+
+    fn remove(&self, written: &[Taken]) {
+        let mut unwritten = self.0.lock();
+        for (key, _) in written {
+            unwritten.remove(key);
+        }
+    }
+}
+
 impl Gateway {
     pub async fn usage(
         &self,
@@ -84,13 +113,16 @@ impl Gateway {
         self.allow(caller, Permission::ViewQuotas, project, None)?;
         let (key, device) = self.usage_key(project, &subject).await?;
         // The stored part is read first, so that a merge that overtakes us counts nothing twice.
-        let _settled = self.writers.settled().await;
+        let settled = self.writers.settled().await;
         let row = self.store.usage(std::slice::from_ref(&key)).await?.pop();
-        let unwritten = match (device, self.directory.project(project)) {
+        let mut unwritten = match (device, self.directory.project(project)) {
             (Some(device), _) => device.state.lock().tally.periods.clone(),
             (None, Some(project)) => project.state.lock().tallies.unwritten(&key),
             (None, None) => Vec::new(),
         };
+        if settled.is_some() {
+            unwritten.extend(self.writers.unwritten_usage.of(&key));
+        }
         Ok(self.read_usage(subject, row.as_ref(), unwritten))
     }
 
@@ -193,7 +225,7 @@ impl Gateway {
         self.allow(caller, Permission::ViewQuotas, project, None)?;
         let mut top = Vec::new();
         for key in among {
-            self.catch_up_ranking(key).await?;
+            self.catch_up_ranking(key).await;
             let rows = self.store.top_usage(key, by, count).await?;
             top.extend(rows.iter().map(|row| self.read_usage(subject(&row.key.name), Some(row), Vec::new())));
         }
@@ -218,39 +250,48 @@ impl Gateway {
     }
 
     fn read_usage(&self, subject: UsageSubject, row: Option<&UsageRow>, unwritten: Vec<Period>) -> Usage {
-        let periods = merged(row, unwritten, self.clock.now());
+        let now = self.clock.now().unix_seconds();
+        let mut periods = merged(row, unwritten, now - PERIODS * PERIOD_SECONDS);
+        // What was counted while the clock was ahead belongs to no hour of this day.
+        periods.retain(|period| period.start <= now + PERIOD_SECONDS);
         Usage { subject, totals: totals(&periods), periods }
     }
 
-    /// Adds `fresh` to what is stored. The caller holds `writers.usage`.
+    /// Adds `fresh`, and whatever an earlier call failed to write, to what is stored. The caller holds
+    /// `writers.usage`.
     pub(crate) async fn merge_usage(&self, fresh: Vec<Taken>) -> Result<(), Refusal> {
-        let now = self.clock.now();
-        for chunk in fresh.chunks(1_000) {
+        self.writers.unwritten_usage.add(fresh);
+        let cutoff = self.pruning.usage_cutoff().div_euclid(1_000_000);
+        loop {
+            let chunk = self.writers.unwritten_usage.first(1_000);
+            if chunk.is_empty() {
+                return Ok(());
+            }
             let alone = self.store.lock(Lock::Usage).await?;
             let stored =
                 self.store.usage(&chunk.iter().map(|(key, _)| key.clone()).collect::<Vec<_>>()).await?;
             let stored: HashMap<_, _> = stored.iter().map(|row| (&row.key, row)).collect();
             let as_row = |(key, periods): &Taken| {
-                let periods = merged(stored.get(key).copied(), periods.clone(), now);
+                let periods = merged(stored.get(key).copied(), periods.clone(), cutoff);
                 let stale_at: UnixMicros =
                     periods.first().map_or(0, |first| first.start + PERIODS * PERIOD_SECONDS) * 1_000_000;
                 let text = serde_json::to_string(&periods).unwrap_or_default();
                 UsageRow { key: key.clone(), totals: totals(&periods), stale_at, periods: text }
             };
             self.store.put_usage(&chunk.iter().map(as_row).collect::<Vec<_>>()).await?;
+            self.writers.unwritten_usage.remove(&chunk);
             alone.release().await;
         }
-        Ok(())
     }
 }
 
-/// The stored and the fresh periods that lie within the last day.
-fn merged(stored: Option<&UsageRow>, fresh: Vec<Period>, now: Now) -> Vec<Period> {
+/// The stored and the fresh periods that start after `cutoff`, in Unix seconds.
+fn merged(stored: Option<&UsageRow>, fresh: Vec<Period>, cutoff: i64) -> Vec<Period> {
     let stored: Vec<Period> =
         stored.and_then(|row| serde_json::from_str(&row.periods).ok()).unwrap_or_default();
     let mut by_start = BTreeMap::new();
     for period in stored.into_iter().chain(fresh) {
-        if now.unix_seconds() < period.start + PERIODS * PERIOD_SECONDS {
+        if period.start > cutoff {
             by_start
                 .entry(period.start)
                 .or_insert(Period { start: period.start, ..Period::default() })

@@ -50,7 +50,7 @@ impl Store {
         Statement::new(text).with(counter.name()).with(value).run(&self.writer).await
     }
 
-    /// Rises with every change that an operator makes, in the same transaction. `None` in a cluster.
+    /// Rises with every change that an operator makes and every batch of states, in the same transaction. `None` in a cluster.
     pub async fn revision(&self) -> Result<Option<u64>, Error> {
         if self.is_shared {
             return Ok(None);

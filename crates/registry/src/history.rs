@@ -75,6 +75,9 @@ impl Store {
         let mut transaction = self.begin().await?;
         for_rows(&mut transaction, &text, &rows).await?;
         let devices = versions.iter().map(|(device, _)| *device as i64).collect();
+        if !self.is_shared {
+            Statement::new("UPDATE revision SET number = number + 1").run(&mut *transaction).await?;
+        }
         keep_newest(&mut transaction, (table, "device"), devices, keep).await?;
         Ok(transaction.commit().await?)
     }

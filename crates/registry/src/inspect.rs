@@ -24,7 +24,7 @@ pub struct Summary {
 impl Store {
     /// With `is_thorough`, every table and index is read and held against the others.
     pub async fn inspect_sqlite(path: &Path, is_thorough: bool) -> Result<Summary, Error> {
-        let mut connection = AnyConnection::connect(&sqlite_url(path, "rw")).await?;
+        let mut connection = AnyConnection::connect(&sqlite_url(path, "ro")).await?;
         let summary = summarize(&mut connection, is_thorough).await;
         connection.close().await?;
         summary

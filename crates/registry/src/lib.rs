@@ -73,10 +73,23 @@ impl Error {
         const IO_ERROR: u32 = 10;
         const FULL: u32 = 13;
         const CANNOT_OPEN: u32 = 14;
-        let Self::Sql(sqlx::Error::Database(error)) = self else { return false };
-        // PostgreSQL's codes have five characters, and the low byte of one of SQLite's is its kind.
-        let code = error.code().filter(|code| code.len() < 5).and_then(|code| code.parse::<u32>().ok());
-        code.is_some_and(|code| matches!(code & 0xff, READ_ONLY | IO_ERROR | FULL | CANNOT_OPEN))
+        matches!(self.sqlite_code(), Some(READ_ONLY | IO_ERROR | FULL | CANNOT_OPEN))
+    }
+
+    /// Whether what is stored is at fault, and not the disk or the version.
+    pub fn is_damage(&self) -> bool {
+        const MISSING_TABLE: u32 = 1;
+        const CORRUPT: u32 = 11;
+        const NOT_A_DATABASE: u32 = 26;
+        matches!(self, Self::Damaged(_) | Self::Corrupt(_) | Self::Sql(sqlx::Error::ColumnDecode { .. }))
+            || matches!(self.sqlite_code(), Some(MISSING_TABLE | CORRUPT | NOT_A_DATABASE))
+    }
+
+    fn sqlite_code(&self) -> Option<u32> {
+        let Self::Sql(sqlx::Error::Database(error)) = self else { return None };
+        // PostgreSQL's codes have five characters. The low byte of one of SQLite's is its kind.
+        let code: u32 = error.code().filter(|code| code.len() < 5)?.parse().ok()?;
+        Some(code & 0xff)
     }
 
     /// Whether the connection failed, or the server is stopping or starting.

@@ -106,7 +106,8 @@ const MIGRATIONS: &[Migration] = &[Migration {
     CREATE TABLE wall_clock (period INTEGER PRIMARY KEY, earliest BIGINT NOT NULL);
     CREATE TABLE deleted_devices (name TEXT PRIMARY KEY, config_version BIGINT NOT NULL);
 ",
-    // A device that is added or deleted also updates its registry's count.
+    // Adding or deleting a device updates its registry's count. Configs and states raise the revision
+    // themselves, once for a whole batch.
     sqlite: "
     CREATE TABLE revision (number BIGINT NOT NULL);
     INSERT INTO revision VALUES (1);
@@ -129,8 +130,6 @@ const MIGRATIONS: &[Migration] = &[Migration {
     CREATE TRIGGER bindings_insert AFTER INSERT ON bindings
         BEGIN UPDATE revision SET number = number + 1; END;
     CREATE TRIGGER bindings_delete AFTER DELETE ON bindings
-        BEGIN UPDATE revision SET number = number + 1; END;
-    CREATE TRIGGER configs_insert AFTER INSERT ON configs WHEN NEW.number > 1
         BEGIN UPDATE revision SET number = number + 1; END;
 ",
     postgres: "",

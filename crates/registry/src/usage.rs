@@ -9,7 +9,7 @@ use crate::{Error, Store, UnixMicros};
 const COLUMNS: &str = "project, kind, name, requests, bytes, tokens, denied, stale_at, periods";
 
 /// Whose usage a row holds.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct UsageKey {
     pub project: String,
     pub kind: String,

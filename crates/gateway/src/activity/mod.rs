@@ -105,7 +105,8 @@ impl Gateway {
         }
         let size = self.page_size(project, filter.page_size);
         query.limit = size as u64 + 1;
-        self.write_activity().await?;
+        // While the registry takes no writes, the history still shows what it holds.
+        let _ = self.write_activity().await;
         let rows = self.store.activity(&query).await?;
         let read = |(time, text): &(UnixMicros, String)| {
             Some(Entry { time: *time, ..serde_json::from_str(text).ok()? })

@@ -2,7 +2,7 @@
 
 use std::hash::BuildHasher as _;
 use std::mem::discriminant;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -18,6 +18,8 @@ const FOLD_FOR: Duration = Duration::from_secs(60);
 /// How many entries may be in memory: of those who signed in, of failed sign-ins to real devices,
 /// and of strangers. Each has its own bound, so that a flood of one kind drops none of another.
 const MAX_OPEN: [usize; 3] = [50_000, 10_000, 500];
+/// Times are kept rising across a smaller step back of the clock. After a larger one, they follow it.
+const CLOCK_WOBBLE: UnixMicros = 60_000_000;
 /// Made-up agents share this many histories in each project.
 const AGENT_HISTORIES: u8 = u8::MAX;
 
@@ -76,6 +78,8 @@ pub(crate) struct Outlet {
     /// Held while writing, so that a reader who gets it next finds everything before.
     writing: tokio::sync::Mutex<()>,
     pub(crate) dropped: AtomicU64,
+    /// Whether the last write failed. Its entries are still in memory, and are tried again.
+    pub(crate) is_failing: AtomicBool,
 }
 
 #[derive(Default)]
@@ -86,6 +90,7 @@ struct Open {
     last_time: UnixMicros,
 }
 
+#[derive(Clone)]
 struct Pending {
     entry: Entry,
     project: String,
@@ -94,6 +99,7 @@ struct Pending {
     folds_until: Instant,
     /// The time under which it was last written.
     written: Option<UnixMicros>,
+    is_logged: bool,
 }
 
 impl Outlet {
@@ -108,7 +114,8 @@ impl Outlet {
         now: Now,
     ) {
         let open = &mut *self.open.lock();
-        let time = now.unix.max(open.last_time + 1);
+        let is_just_ahead = (now.unix..now.unix + CLOCK_WOBBLE).contains(&open.last_time);
+        let time = if is_just_ahead { open.last_time + 1 } else { now.unix };
         open.last_time = time;
         let cause = match &note.outcome {
             Outcome::Refused(Refusal::Quota(it))
@@ -144,61 +151,73 @@ impl Outlet {
             let folds_until = if cause.is_some() { now.instant + FOLD_FOR } else { now.instant };
             let (project, subject) = (project.to_owned(), subject.to_owned());
             open.entries
-                .insert(key, Pending { entry, project, subject, history, folds_until, written: None });
+                .insert(key, Pending { entry, project, subject, history, folds_until, written: None, is_logged: false });
             open.counts[history.bound] += 1;
         }
     }
 
+    /// An entry leaves memory only once it is stored, so one that fails is tried again by the next call.
     pub(super) async fn write(&self, store: &Store, now: Now) -> Result<(), Refusal> {
         let _writing = self.writing.lock().await;
+        let changed = self.changed();
+        if !changed.is_empty() {
+            for (_, pending) in changed.iter().filter(|(_, pending)| !pending.is_logged) {
+                log(&pending.entry);
+            }
+            let rows: Vec<_> = changed.iter().map(|(_, pending)| pending.row()).collect();
+            let written = store.add_activity(&rows).await;
+            let was_failing = self.is_failing.swap(written.is_err(), Relaxed);
+            if let Err(error) = &written
+                && !was_failing
+            {
+                tracing::error!(%error, "cannot write to the registry; activity and usage wait in memory");
+            }
+            written?;
+        }
+
+        let Open { entries, counts, .. } = &mut *self.open.lock();
+        for (key, written) in changed {
+            if let Some(pending) = entries.get_mut(&key) {
+                pending.written = Some(written.entry.time);
+            }
+        }
+        entries.retain(|_, pending| {
+            let stays = now.instant < pending.folds_until || pending.is_changed();
+            counts[pending.history.bound] -= usize::from(!stays);
+            stays
+        });
+        entries.shrink_to(entries.len() * 2);
+        Ok(())
+    }
+
+    /// Copies of the entries that differ from what is stored, oldest first. The caller logs the new ones.
+    fn changed(&self) -> Vec<(u64, Pending)> {
         let mut changed = Vec::new();
-        {
-            let Open { entries, counts, .. } = &mut *self.open.lock();
-            entries.retain(|_, pending| {
-                let Pending { entry, project, subject, history, written, .. } = pending;
-                if *written != Some(entry.time) {
-                    changed.push((
-                        entry.clone(),
-                        project.clone(),
-                        subject.clone(),
-                        *history,
-                        written.replace(entry.time),
-                    ));
-                }
-                let stays = now.instant < pending.folds_until;
-                counts[pending.history.bound] -= usize::from(!stays);
-                stays
-            });
-            entries.shrink_to(entries.len() * 2);
+        for (&key, pending) in self.open.lock().entries.iter_mut().filter(|(_, pending)| pending.is_changed()) {
+            changed.push((key, pending.clone()));
+            pending.is_logged = true;
         }
-        if changed.is_empty() {
-            return Ok(());
+        changed.sort_unstable_by_key(|(_, pending)| pending.entry.time);
+        changed
+    }
+}
+
+impl Pending {
+    fn is_changed(&self) -> bool {
+        self.written != Some(self.entry.time)
+    }
+
+    fn row(&self) -> ActivityRow {
+        ActivityRow {
+            number: self.entry.time,
+            replaces: self.written,
+            history: self.history.number,
+            keep: self.history.keep,
+            project: self.project.clone(),
+            agent: self.subject.clone(),
+            status: self.entry.status.as_str(),
+            entry: serde_json::to_string(&self.entry).unwrap_or_default(),
         }
-        changed.sort_unstable_by_key(|(entry, ..)| entry.time);
-        let as_row = |(entry, project, agent, history, replaces): (
-            Entry,
-            String,
-            String,
-            History,
-            Option<UnixMicros>,
-        )| {
-            if replaces.is_none() {
-                log(&entry);
-            }
-            let (number, status, entry) =
-                (entry.time, entry.status.as_str(), serde_json::to_string(&entry).unwrap_or_default());
-            ActivityRow {
-                number,
-                replaces,
-                history: history.number,
-                keep: history.keep,
-                project,
-                agent,
-                status,
-                entry,
-            }
-        };
-        Ok(store.add_activity(&changed.into_iter().map(as_row).collect::<Vec<_>>()).await?)
     }
 }
 

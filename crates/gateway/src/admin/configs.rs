@@ -28,8 +28,9 @@ impl Gateway {
                     "versionToUpdate is {expected}, but the current version is {current}."
                 )));
             }
+            let number = self.next_config_version(&device.name, current).await?;
             self.charge(Operation::UpdateConfig, project, None, Some(&device)).await?;
-            let config = Version { number: current + 1, time: self.clock.now().unix, data };
+            let config = Version { number, time: self.clock.now().unix, data };
             self.store
                 .add_config(device.num_id, &config, project.limit(Quota::ConfigVersionsPerDevice).max(1))
                 .await?;

@@ -66,8 +66,10 @@ impl Gateway {
             let (registry, now) =
                 (self.registry_for(caller, Permission::CreateDevice, "parent", parent)?, self.clock.now());
             let project = &registry.project;
+            let of_deleted = self.config_version_of_deleted(&format!("{}/devices/{id}", registry.name)).await?;
+            let number = self.first_config_version(of_deleted, &config);
             let mut device =
-                new_device(project, id, patch, Version { number: 1, time: now.unix, data: config })?;
+                new_device(project, id, patch, Version { number, time: now.unix, data: config })?;
             credentials::check_added(&registry, &device.settings.credentials, &[], now)?;
             if self.store.device(registry.number, id, Detail::default()).await?.is_some() {
                 return Err(Refusal::Exists(format!("The device {parent}/devices/{id}")));
@@ -177,8 +179,12 @@ impl Gateway {
                 )));
             }
             self.charge(Operation::ApiCreateOrDelete, &device.registry.project, None, None).await?;
+            let version = self.store.configs(device.num_id, 1).await?.pop().map_or(1, |config| config.number);
+            // Firmware cannot hold a first version that it was never sent.
+            let may_be_held = version > 1 || device.state.lock().status.last_config_send.is_some();
+            let remembered = may_be_held.then_some((&*device.name, version));
             self.store
-                .delete_device(device.registry.number, device.num_id, &device_histories(device.num_id))
+                .delete_device(device.registry.number, device.num_id, &device_histories(device.num_id), remembered)
                 .await?;
             device.registry.count_devices(-1);
             self.directory.forget_device(&device);
@@ -231,7 +237,7 @@ impl LiveRegistry {
 }
 
 pub(super) fn new_num_id() -> u64 {
-    fastrand::u64(NUM_IDS)
+    crate::random_in(NUM_IDS)
 }
 
 /// A valid device that has no `numId` yet.

@@ -3,6 +3,7 @@
 
 mod bindings;
 mod commands;
+mod config_versions;
 mod configs;
 mod credentials;
 mod devices;
@@ -22,6 +23,7 @@ use weirgate_quota::{Charge, Ledgers, Operation, Quota, Verdict};
 use weirgate_registry::Page;
 
 pub(crate) use self::commands::Listening;
+pub(crate) use self::config_versions::skip_config_versions;
 pub use self::credentials::NewCredential;
 pub use self::devices::{DevicePatch, DeviceQuery, DeviceView, GatewayFilter};
 pub use self::diagnosis::{TokenCheck, TokenReport};

@@ -112,11 +112,8 @@ impl Gateway {
 
     /// How long a subscription's unread messages stay.
     pub fn retention_of(&self, subscription: &Subscription) -> Duration {
-        subscription
-            .settings()
-            .retention
-            .or(subscription.topic.settings.retention)
-            .unwrap_or(self.options.retention.unread)
+        let asked = subscription.settings().retention;
+        subscription.topic.settings.retention_for(asked, self.options.retention.unread)
     }
 
     /// The age of a subscription's oldest unacknowledged message, or zero if it has none.

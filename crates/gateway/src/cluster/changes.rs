@@ -35,8 +35,11 @@ impl Gateway {
         work: impl Future<Output = Result<T, Refusal>>,
     ) -> Result<T, Refusal> {
         let Some(cluster @ Cluster { changes, bus, .. }) = &self.cluster else {
-            let _alone = self.changing.write().await;
-            return work.await;
+            let alone = self.changing.write().await;
+            let outcome = work.await?;
+            drop(alone);
+            self.note_revision().await;
+            return Ok(outcome);
         };
         let outcome = Box::pin(self.patiently(async {
             let _turn = changes.writing.lock().await;

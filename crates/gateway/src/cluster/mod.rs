@@ -61,7 +61,7 @@ impl Gateway {
         topics.reload().await.map_err(Refusal::at_start)?;
         let (standing, leases, sessions) = Default::default();
         let cluster = Cluster { bus, standing, changes, leases, sessions };
-        let gateway = Self::assemble(store, topics, budget, clock, options, Some(cluster)).await?;
+        let gateway = Self::assemble(store, topics, budget, clock, options, None, Some(cluster)).await?;
         alone.release().await;
         Ok(gateway)
     }
@@ -103,7 +103,9 @@ impl Gateway {
     async fn tidy_cluster(&self, cluster: &Cluster) -> Result<(), Refusal> {
         if cluster.standing.is_first() {
             self.store.delete_old_changes().await?;
-            self.store.delete_old_nodes(self.clock.now().unix).await?;
+            if let Some(time) = self.time_before(Duration::from_secs(60)).await? {
+                self.store.delete_old_nodes(time).await?;
+            }
         }
         self.report_old_leases(cluster).await
     }

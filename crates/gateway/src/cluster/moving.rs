@@ -24,7 +24,7 @@ impl Gateway {
         self.move_long_usage(engines).await?;
         engines.store.copy_from(&self.store, &documents).await.map_err(Refusal::at_start)?;
         self.store.close().await;
-        Ok(())
+        Ok(self.topics.close_files().await?)
     }
 
     /// As the leases of a node that has ended.

@@ -3,7 +3,6 @@
 //! Each node announces the sessions that begin on it, and the one with the higher number stands.
 
 use std::collections::HashSet;
-use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -83,7 +82,7 @@ impl Gateway {
             News::Seat(project, session) => return self.applications.unseat(&project, &session),
         };
         // The next session here is then the later one, whatever the nodes' clocks say.
-        self.last_session.fetch_max(number.saturating_add(1), Relaxed);
+        self.session_numbers.go_past(number);
         let is_single = |device: &std::sync::Arc<crate::device::LiveDevice>| {
             device.registry.project.limit(Quota::MqttConnectionsPerDevice) == 1
         };

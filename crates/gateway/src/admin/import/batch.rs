@@ -9,6 +9,7 @@ use weirgate_registry::{
 
 use super::{DeviceOutcome, Imported, ImportedDevice, MAX_BATCH, Obstacle};
 use crate::admin::bindings::check_pair;
+use crate::admin::config_versions::VERSION_LIMIT;
 use crate::admin::devices::{new_device, new_num_id};
 use crate::admin::{check_field, credentials};
 use crate::device::Profile;
@@ -40,6 +41,8 @@ pub(super) struct Plan {
     /// How many devices a gateway has.
     bound: HashMap<String, usize>,
     writes: HashMap<String, DeviceWrite>,
+    /// The last config version of a deleted device, by its whole name.
+    deleted: HashMap<String, u64>,
     taken_num_ids: HashSet<u64>,
     free_num_ids: Vec<u64>,
 }
@@ -72,10 +75,11 @@ impl Batch<'_> {
 
     fn validate(&self, given: ImportedDevice) -> Result<(Device, BTreeSet<String>), Refusal> {
         let ImportedDevice { id, num_id, patch, mut config, state, status, gateways } = given;
-        for (field, number) in [("numId", num_id), ("config.version", config.number)] {
-            if number > MAX_NUM_ID {
-                return Err(Refusal::invalid(field, "must be below 2^61"));
-            }
+        if num_id > MAX_NUM_ID {
+            return Err(Refusal::invalid("numId", "must be below 2^61"));
+        }
+        if config.number >= VERSION_LIMIT {
+            return Err(Refusal::invalid("config.version", "must be below 2^31"));
         }
         check_field(self.project, Quota::GatewaysPerDevice, "gateways", gateways.len())?;
         check_field(
@@ -84,7 +88,6 @@ impl Batch<'_> {
             "state.binaryData",
             state.as_ref().map_or(0, |it| it.data.len()),
         )?;
-        config.number = config.number.max(1);
         if config.time == 0 {
             config.time = self.gateway.clock.now().unix;
         }
@@ -104,6 +107,8 @@ impl Batch<'_> {
             .taken_num_ids
             .extend(store.owners_of(&num_ids).await?.into_iter().map(|(num_id, ..)| num_id));
         let Some(registry) = self.registry else { return Ok(()) };
+        let names: Vec<_> = filter.ids.iter().map(|id| format!("{}/devices/{id}", registry.name)).collect();
+        self.plan.deleted = store.config_versions_of_deleted(&names).await?;
         let (mut after, mut has_more) = (String::new(), !filter.ids.is_empty());
         while has_more {
             let page = store.devices(registry.number, &filter, COMPARED, &after, MAX_BATCH).await?;
@@ -196,10 +201,15 @@ impl Batch<'_> {
 
     async fn plan_write(
         &mut self,
-        device: Device,
+        mut device: Device,
         gateway_ids: &BTreeSet<String>,
         outcome: Imported,
     ) -> DeviceOutcome {
+        if let Some(config) = device.config.as_mut().filter(|config| config.number == 0) {
+            let name = self.registry.map(|registry| format!("{}/devices/{}", registry.name, device.id));
+            let of_deleted = name.and_then(|name| self.plan.deleted.get(&name).copied());
+            config.number = self.gateway.first_config_version(of_deleted, &config.data);
+        }
         let mut gateways = Vec::new();
         for id in gateway_ids {
             gateways.extend(self.check_binding(id, &device).await?);

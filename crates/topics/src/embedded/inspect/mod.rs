@@ -78,6 +78,11 @@ impl Inspection {
         self.state.whole_copy.is_none() && self.state.manifest.topics.is_empty()
     }
 
+    /// Whether it has any topic, be it only one of the gateway's own.
+    pub fn has_topics(&self) -> bool {
+        !self.state.manifest.topics.is_empty()
+    }
+
     /// What [`Topics::set_note`](crate::Topics::set_note) has stored.
     pub fn note(&self, name: &str) -> Option<u64> {
         self.state.manifest.notes.get(name).copied()
