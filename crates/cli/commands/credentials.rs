@@ -5,13 +5,14 @@ use std::io::Write as _;
 use std::os::unix::fs::OpenOptionsExt as _;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, bail};
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use weirgate_client::{AdminError, DeviceKey, unix_now};
 use weirgate_gateway::auth::PublicKey;
 
-use super::parse_fields;
+use super::confirm::confirm;
+use super::{losses, parse_fields};
 use crate::data_folder::read_if_present;
 use crate::exit::Exit;
 use crate::output::{cell, items, note, print_json, say};
@@ -57,7 +58,7 @@ impl Verb {
     pub(super) async fn run(self, remote: &Remote) -> Result<()> {
         let (Self::Create { device, .. } | Self::List(device) | Self::Delete { device, .. }) = &self;
         let name = remote.device(device.as_str()).await?;
-        let mut held = items(&remote.get(&name, "?fieldMask=credentials").await?["credentials"]).to_vec();
+        let mut held = credentials_of(remote, &name).await?;
         match self {
             Self::Create { keys, .. } => {
                 let add = async |new: Vec<Value>| {
@@ -77,12 +78,25 @@ impl Verb {
             Self::Delete { index, .. } if index >= held.len() => Err(Exit::NotFound
                 .because(format!("{name} has no key {index}; `weirgate credentials list` shows its keys"))),
             Self::Delete { index, .. } => {
+                let removed = held.remove(index);
+                confirm(remote, async { Ok(losses::of_deleting_key(&name, index, held.len())) }).await?;
+                // The keys may have changed while the question was open.
+                let mut held = credentials_of(remote, &name).await?;
+                if held.get(index) != Some(&removed) {
+                    bail!(
+                        "the keys of {name} have changed meanwhile; `weirgate credentials list` shows them"
+                    );
+                }
                 held.remove(index);
                 let device = remote.update(&name, json!({ "credentials": held })).await?;
                 Ok(remote.out.done(&device, format_args!("Removed key {index} from {name}."))?)
             }
         }
     }
+}
+
+async fn credentials_of(remote: &Remote, device: &str) -> Result<Vec<Value>> {
+    Ok(items(&remote.get(device, "?fieldMask=credentials").await?["credentials"]).to_vec())
 }
 
 impl NewKeys {

@@ -2,8 +2,9 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use serde_json::{Map, Value, json};
 
+use super::confirm::confirm;
 use super::credentials::NewKeys;
-use super::{LOG_LEVELS, OfDevices, enum_name, given, switch};
+use super::{LOG_LEVELS, OfDevices, enum_name, given, losses, switch};
 use crate::output::{cells, items};
 use crate::remote::{DeviceArg, Remote, last_id, registry_of};
 
@@ -92,10 +93,16 @@ impl Verb {
             Self::Describe(device) => remote.describe(&remote.device(device.as_str()).await?).await,
             Self::Update { device, settings } => {
                 let name = remote.device(device.as_str()).await?;
-                let device = remote.update(&name, settings.fields()).await?;
+                let fields = settings.fields();
+                confirm(remote, losses::of_updating_device(remote, &name, &fields)).await?;
+                let device = remote.update(&name, fields).await?;
                 Ok(remote.out.done(&device, format_args!("Updated {name}."))?)
             }
-            Self::Delete(device) => remote.delete(&remote.device(device.as_str()).await?).await,
+            Self::Delete(device) => {
+                let name = remote.device(device.as_str()).await?;
+                confirm(remote, losses::of_deleting_device(remote, &name)).await?;
+                remote.delete(&name).await
+            }
             Self::Part(noun) => noun.run(remote).await,
         }
     }

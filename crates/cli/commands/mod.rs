@@ -1,11 +1,13 @@
 //! The commands that work through the admin API. They translate, and decide nothing.
 
+mod confirm;
 mod credentials;
 mod devices;
 mod export;
 mod gateways;
 mod jwt;
 mod limits;
+mod losses;
 mod messages;
 mod quotas;
 mod registries;

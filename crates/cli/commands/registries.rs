@@ -4,7 +4,8 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
-use super::{LOG_LEVELS, enum_name, given, parse_fields, switch};
+use super::confirm::confirm;
+use super::{LOG_LEVELS, enum_name, given, losses, parse_fields, switch};
 use crate::output::{cell, items, str_of};
 use crate::remote::{Remote, last_id, project_of};
 use crate::text::read_text;
@@ -90,6 +91,9 @@ impl Verb {
             Self::Update { id, settings } => {
                 let name = remote.existing_registry(id.as_deref()).await?;
                 let fields = settings.fields(&name)?;
+                let presence_topic = settings.presence_topic.as_ref().map(|topic| topic_name(&name, topic));
+                let loss = losses::of_updating_registry(remote, &name, &fields, presence_topic.as_deref());
+                confirm(remote, loss).await?;
                 let registry = if fields == json!({}) && settings.presence_topic.is_some() {
                     remote.get(&name, "").await?
                 } else {
@@ -98,7 +102,11 @@ impl Verb {
                 settings.route_presence(remote, &name).await?;
                 Ok(remote.out.done(&registry, format_args!("Updated {name}."))?)
             }
-            Self::Delete { id } => remote.delete(&remote.existing_registry(Some(&id)).await?).await,
+            Self::Delete { id } => {
+                let name = remote.existing_registry(Some(&id)).await?;
+                confirm(remote, losses::of_deleting_registry(remote, &name)).await?;
+                remote.delete(&name).await
+            }
         }
     }
 }

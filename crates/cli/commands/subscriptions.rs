@@ -5,8 +5,9 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use weirgate_client::Method;
 
-use super::seconds;
+use super::confirm::confirm;
 use super::tail::message_cells;
+use super::{losses, seconds};
 use crate::output::{cells, items, note, str_of};
 use crate::remote::{Remote, project_of};
 use crate::text::parse_duration;
@@ -112,12 +113,18 @@ impl Verb {
                 change(&subscription, ":acknowledge", json!({ "ackIds": ack_ids })).await
             }
             Self::Seek { subscription, time } => {
-                change(&subscription, ":seek", json!({ "time": time })).await
+                let name = name(&subscription).await?;
+                confirm(remote, losses::of_seeking(remote, &name, &time)).await?;
+                change(&name, ":seek", json!({ "time": time })).await
             }
             Self::ModifyPushConfig { subscription, push } => {
                 change(&subscription, ":modifyPushConfig", json!({ "pushConfig": push.config() })).await
             }
-            Self::Delete { subscription } => remote.delete(&name(&subscription).await?).await,
+            Self::Delete { subscription } => {
+                let name = name(&subscription).await?;
+                confirm(remote, losses::of_deleting_subscription(remote, &name)).await?;
+                remote.delete(&name).await
+            }
         }
     }
 }

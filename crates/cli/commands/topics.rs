@@ -5,7 +5,8 @@ use clap::Subcommand;
 use serde_json::{Value, json};
 use weirgate_client::Method;
 
-use super::seconds;
+use super::confirm::confirm;
+use super::{losses, seconds};
 use crate::output::cells;
 use crate::remote::Remote;
 use crate::text::parse_duration;
@@ -39,7 +40,11 @@ impl Verb {
                 let table = remote.out.table("NAME\tRETENTION", &row);
                 remote.list((&remote.project().await?, "/topics"), "topics", None, table).await
             }
-            Self::Delete { topic } => remote.delete(&remote.in_project("topics", &topic).await?).await,
+            Self::Delete { topic } => {
+                let name = remote.in_project("topics", &topic).await?;
+                confirm(remote, losses::of_deleting_topic(remote, &name)).await?;
+                remote.delete(&name).await
+            }
         }
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use clap::Args;
+use clap::builder::FalseyValueParser;
 use serde_json::Value;
 use url::{Host, Url};
 use weirgate_client::{Admin, AdminError, Method, encode_path};
@@ -52,6 +53,9 @@ pub(crate) struct RemoteArgs {
     /// Print JSON, for scripts
     #[arg(long, global = true)]
     pub(crate) json: bool,
+    /// Do not ask before throwing data away
+    #[arg(long, short, global = true, env = "WEIRGATE_QUIET", value_parser = FalseyValueParser::new())]
+    pub(crate) quiet: bool,
 }
 
 pub(crate) struct Remote {

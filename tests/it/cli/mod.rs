@@ -3,6 +3,7 @@
 mod backup;
 mod certificates;
 mod commands;
+mod confirming;
 mod finding;
 mod generated_certificates;
 mod import;
