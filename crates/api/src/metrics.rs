@@ -189,6 +189,16 @@ fn add_project(families: &mut Families, project: &str, report: &ProjectReport) {
     families.add("mqtt_connects_total", "Connects that were admitted.", project, counters.connects);
     families.add("mqtt_connections", "Devices connected over MQTT.", project, report.mqtt_connections);
     families.add("mqtt_applications", "Applications connected over MQTT.", project, report.applications);
+    for (reason, count) in
+        [("too_large", counters.skipped_too_large), ("rejected", counters.skipped_rejected)]
+    {
+        families.add(
+            "mqtt_skipped_messages_total",
+            "Messages that matched an MQTT application's filters, and that it could not take.",
+            &format!("{project},reason=\"{reason}\""),
+            count,
+        );
+    }
     families.add(
         "http_active_devices",
         "Devices that used HTTP in the last five minutes.",

@@ -48,7 +48,7 @@ pub use {
 pub use crate::access::{Caller, Permission, ROLES, parse_role, role_name};
 pub use crate::activity::{ActivityFilter, Entry, EventType, LimitDetails, Status};
 pub use crate::admin::*;
-pub use crate::application::{Application, ApplicationRequest};
+pub use crate::application::{Application, ApplicationRequest, Publication, Recipient};
 pub use crate::clock::{Clock, Now};
 pub use crate::identity::{Agent, Bridge, Origin};
 pub use crate::ingest::{MessageKind, Stored, Upload};

@@ -32,6 +32,12 @@ pub struct ProjectCounters {
     pub connects_refused: [u64; Reason::ALL.len()],
     /// Activity entries that the two log quotas kept from being written.
     pub entries_over_quota: u64,
+    /// Messages that were larger than an MQTT application's Maximum Packet Size.
+    #[serde(default)]
+    pub skipped_too_large: u64,
+    /// Messages that an MQTT application answered with a failing PUBACK.
+    #[serde(default)]
+    pub skipped_rejected: u64,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -107,7 +113,10 @@ impl ProjectCounters {
         sum(&mut self.connects_refused, &other.connects_refused);
         self.connects += other.connects;
         self.entries_over_quota += other.entries_over_quota;
+        self.skipped_too_large += other.skipped_too_large;
+        self.skipped_rejected += other.skipped_rejected;
     }
+
     pub(crate) fn count_accepted(&mut self, bridge: Bridge, bytes: u64) {
         self.traffic[bridge as usize].accepted += 1;
         self.traffic[bridge as usize].accepted_bytes += bytes;

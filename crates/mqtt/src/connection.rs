@@ -165,6 +165,7 @@ impl Connection {
     pub fn deadline(&self) -> Instant {
         let own = match &self.phase {
             Phase::Device(device) => device.deadline(),
+            Phase::Application(application) => application.deadline(),
             Phase::Closing { deadline, .. } => return *deadline,
             _ => Instant::NEVER,
         };
@@ -195,7 +196,7 @@ impl Connection {
                     self.acks.poll(&mut self.output, context);
                     device.poll(&mut self.output, &mut self.acks, context, now)?;
                 }
-                Phase::Application(application) => application.poll(&mut self.output, context)?,
+                Phase::Application(application) => application.poll(&mut self.output, context, now)?,
                 Phase::ExpectConnect | Phase::Closing { .. } | Phase::Closed => {}
             }
             // What was read before a pause is part of the backlog that the pause excuses.
@@ -320,7 +321,7 @@ impl Connection {
     fn handle_frame(&mut self, frame: Frame<'_>, context: &mut Context<'_>, now: Now) -> Result<(), End> {
         match &mut self.phase {
             Phase::Device(device) => device.handle(frame, &mut self.output, &mut self.acks, context, now),
-            Phase::Application(application) => application.handle(frame, &mut self.output),
+            Phase::Application(application) => application.handle(frame, &mut self.output, now),
             _ => {
                 let connect = decode_connect(frame.header, frame.bytes).map_err(|(version, refusal)| {
                     self.output.version = version;
@@ -349,9 +350,10 @@ impl Connection {
             }
             Identity::Application(application, assigned_client_id) => {
                 self.patience = Patience::of_application(keep_alive);
-                let (session_present, session_is_kept) = (application.is_resumed, application.is_durable);
-                welcome = Welcome { session_present, session_is_kept, assigned_client_id, ..welcome };
-                Phase::Application(Box::new(ApplicationLink::new(application)))
+                welcome.session_present = application.is_resumed();
+                welcome.session_is_kept = application.is_durable();
+                welcome.assigned_client_id = assigned_client_id;
+                Phase::Application(Box::new(ApplicationLink::new(*application)))
             }
         };
         self.last_heard = now.instant;
@@ -367,7 +369,7 @@ impl Connection {
         match std::mem::replace(&mut self.phase, Phase::Closed) {
             ended @ (Phase::Closing { .. } | Phase::Closed) => return self.phase = ended,
             Phase::Device(device) => device.session.close(cause.as_ref(), now),
-            Phase::Application(application) => application.close(),
+            Phase::Application(application) => drop(application),
             not_let_in => {
                 let Some(refusal) = cause.take() else { return };
                 // Signing in records its own refusals, and a peer that just goes did nothing wrong.

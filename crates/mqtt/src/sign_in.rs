@@ -4,14 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weirgate_gateway::quota::Quota;
-use weirgate_gateway::topics::Terms;
 use weirgate_gateway::{Agent, Application, ApplicationRequest, Gateway, Now, Origin, Refusal, Session};
 
 use crate::codec::{Connect, Version, Welcome};
-
-/// What one application may hold unacknowledged.
-const APPLICATION_MESSAGES: usize = 8_192;
-const APPLICATION_BYTES: usize = 16 << 20;
 
 /// What an MQTT 5 device is told of its limits, as user properties of CONNACK.
 const ANNOUNCED: [Quota; 10] = [
@@ -30,7 +25,7 @@ const ANNOUNCED: [Quota; 10] = [
 pub(crate) enum Identity {
     Device(Agent),
     /// With the client id that it was given, if it brought none.
-    Application(Application, Option<String>),
+    Application(Box<Application>, Option<String>),
 }
 
 /// How long a client may say nothing.
@@ -81,8 +76,8 @@ pub(crate) async fn identify(
     let client_id = assigned.clone().unwrap_or(client_id);
     let secret = String::from_utf8(password).unwrap_or_default();
     let request = ApplicationRequest { topic, secret, client_id, starts_clean, persists: wants_session_kept };
-    let terms = Terms { max_messages: APPLICATION_MESSAGES, max_bytes: APPLICATION_BYTES, lease: None };
-    Ok(Identity::Application(gateway.open_application(request, terms, origin, now).await?, assigned))
+    let application = gateway.open_application(request, origin, now).await?;
+    Ok(Identity::Application(Box::new(application), assigned))
 }
 
 /// Completes a device's CONNACK, and works out how long it may be silent.

@@ -57,37 +57,3 @@ pub(crate) fn forbidden_filter(filter: &str, id: &str) -> Refusal {
     );
     Refusal::ForbiddenTopic { topic: Refusal::quote(filter), allowed }
 }
-
-/// Whether a valid filter matches the topic that has these levels.
-pub(crate) fn matches<'a>(filter: &str, mut levels: impl Iterator<Item = &'a str>) -> bool {
-    for wanted in filter.split('/') {
-        if wanted == "#" {
-            return true;
-        }
-        // Not `==`: that calls memcmp, which is slow on an empty string, as the first level always is.
-        if levels.next().is_none_or(|level| wanted != "+" && !wanted.bytes().eq(level.bytes())) {
-            return false;
-        }
-    }
-    levels.next().is_none()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn filters_match_as_mqtt_says() {
-        for (filter, topic, expected) in [
-            ("#", "/devices/a/state", true),
-            ("/devices/+/events/#", "/devices/a/events", true),
-            ("/devices/+/events/#", "/devices/a/events/x/é", true),
-            ("/devices/+/events/+", "/devices/a/events", false),
-            ("/devices/+/events", "/devices/a/events/x", false),
-            ("+/devices/a/+", "/devices/a/state", true),
-            ("devices/#", "/devices/a/state", false),
-        ] {
-            assert_eq!(matches(filter, topic.split('/')), expected, "{filter} {topic}");
-        }
-    }
-}

@@ -70,6 +70,9 @@ impl Flow {
 }
 
 impl Consumer {
+    /// How many messages all consumers of one subscription can hold together, whatever their terms.
+    pub const MAX_LEASES: usize = crate::subscription::MAX_LEASES;
+
     pub fn new(subscription: Arc<Subscription>, terms: Terms) -> Self {
         let reader = match &subscription.cursor {
             Cursor::Embedded(cursor) => {

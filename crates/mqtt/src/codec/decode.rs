@@ -168,8 +168,12 @@ pub(crate) fn decode(header: Header, frame: &[u8], version: Version) -> Result<P
     let mut reader = Reader(&frame[header.length..]);
     match header.first_byte {
         0x30..=0x3f => read_publish(header, frame, reader, version).map(Packet::Publish),
-        // A reason in an acknowledgement or a goodbye changes nothing for us.
-        0x40 => Ok(Packet::PubAck { id: reader.packet_id()? }),
+        0x40 => {
+            let id = reader.packet_id()?;
+            let failure = reader.0.first().copied().filter(|&code| version == Version::V5 && code >= 0x80);
+            Ok(Packet::PubAck { id, failure })
+        }
+        // A reason in a goodbye changes nothing for us.
         0xe0 if version == Version::V5 || reader.0.is_empty() => Ok(Packet::Disconnect),
         0xc0 if reader.0.is_empty() => Ok(Packet::Ping),
         0x50 => Ok(Packet::Qos2Step("PUBREC")),
@@ -244,8 +248,4 @@ fn read_user(header: Header, head: &[u8]) -> Result<Option<String>, Refusal> {
     let user =
         properties.user_properties.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(USER_PROPERTY));
     Ok(user.map(|(_, user)| user).filter(|user| !user.is_empty()))
-}
-
-pub(crate) fn is_valid_filter(filter: &str) -> bool {
-    wire::valid_filter(filter) && !filter.contains('\0')
 }

@@ -10,7 +10,7 @@ mod reasons;
 
 use weirgate_gateway::{Qos, Refusal};
 
-pub(crate) use self::decode::{Header, decode, decode_connect, is_valid_filter};
+pub(crate) use self::decode::{Header, decode, decode_connect};
 pub(crate) use self::encode::{Output, Welcome};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,6 +52,8 @@ pub(crate) enum Packet<'a> {
     Publish(Publish<'a>),
     PubAck {
         id: u16,
+        /// The reason code, if an MQTT 5 client says that it did not take the message.
+        failure: Option<u8>,
     },
     Subscribe {
         id: u16,

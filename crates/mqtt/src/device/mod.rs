@@ -105,7 +105,7 @@ impl DeviceLink {
         let mut turn = Turn { output, acks, context, arrived: now.instant, now };
         let packet = decode(frame.header, frame.bytes, turn.output.version);
         let until = match (&self.held, packet) {
-            (_, Ok(Packet::PubAck { id })) if self.session.acknowledge(id, now) => None,
+            (_, Ok(Packet::PubAck { id, .. })) if self.session.acknowledge(id, now) => None,
             (None, packet) => self.take(packet?, &mut turn)?,
             (Some(_), Ok(Packet::Ping)) if self.session.pace(now.instant, now).is_ok() => {
                 self.pong(turn.output, now);
@@ -199,7 +199,7 @@ impl DeviceLink {
             }
             Packet::Ping => self.pong(turn.output, turn.now),
             // A second PUBACK is the usual answer to something that we sent twice.
-            Packet::PubAck { id } => {
+            Packet::PubAck { id, .. } => {
                 let (refusal, info) = (
                     Refusal::invalid("The PUBACK", "answers nothing that awaits one"),
                     PacketInfo::new("PUBACK", "", Some(id)),
