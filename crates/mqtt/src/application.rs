@@ -2,6 +2,7 @@
 
 use std::task::{Context, Poll};
 
+use futures_util::future::BoxFuture;
 use weirgate_gateway::quota::Instant;
 use weirgate_gateway::{Application, Now, Publication, Qos, Recipient, Refusal};
 
@@ -31,6 +32,11 @@ impl ApplicationLink {
 
     pub(crate) fn deadline(&self) -> Instant {
         self.application.deadline()
+    }
+
+    /// The future is ready once its messages have been given back.
+    pub(crate) fn close(self) -> BoxFuture<'static, ()> {
+        Box::pin(self.application.close())
     }
 
     pub(crate) fn handle(&mut self, frame: Frame<'_>, output: &mut Output, now: Now) -> Result<(), End> {

@@ -56,6 +56,8 @@ enum Phase {
     /// The last acknowledgements are on their way. The cause is told after them.
     Closing {
         cause: Option<Box<Refusal>>,
+        /// An application's messages are still being given back.
+        giving_back: Option<BoxFuture<'static, ()>>,
         deadline: Instant,
     },
     Closed,
@@ -140,11 +142,15 @@ impl Connection {
             self.end(end, now);
         }
         self.acks.poll(&mut self.output, context);
-        if let Phase::Closing { cause, deadline } = &mut self.phase {
+        if let Phase::Closing { cause, giving_back, deadline } = &mut self.phase {
+            if giving_back.as_mut().is_some_and(|future| future.as_mut().poll(context).is_ready()) {
+                *giving_back = None;
+            }
             if self.acks.is_empty() {
                 cause.take().inspect(|cause| self.output.disconnect(cause));
             }
-            if (self.acks.is_empty() && self.output.pending().is_empty()) || now.instant >= *deadline {
+            let is_done = self.acks.is_empty() && self.output.pending().is_empty() && giving_back.is_none();
+            if is_done || now.instant >= *deadline {
                 self.phase = Phase::Closed;
             }
         }
@@ -366,10 +372,11 @@ impl Connection {
             End::Goodbye => None,
             End::Refused(refusal) => Some(refusal),
         };
+        let mut giving_back = None;
         match std::mem::replace(&mut self.phase, Phase::Closed) {
             ended @ (Phase::Closing { .. } | Phase::Closed) => return self.phase = ended,
             Phase::Device(device) => device.session.close(cause.as_ref(), now),
-            Phase::Application(application) => drop(application),
+            Phase::Application(application) => giving_back = Some(application.close()),
             not_let_in => {
                 let Some(refusal) = cause.take() else { return };
                 // Signing in records its own refusals, and a peer that just goes did nothing wrong.
@@ -385,6 +392,6 @@ impl Connection {
         }
         self.input = Input::default();
         let cause = cause.filter(|cause| *cause != Refusal::ConnectionLost).map(Box::new);
-        self.phase = Phase::Closing { cause, deadline: now.instant + CLOSING_DEADLINE };
+        self.phase = Phase::Closing { cause, giving_back, deadline: now.instant + CLOSING_DEADLINE };
     }
 }

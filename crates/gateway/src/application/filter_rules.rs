@@ -138,7 +138,7 @@ mod tests {
             ("$share/group//devices/+/state", "/devices/+/state"),
             ("", "/devices/#"),
             ("+", "/devices/#"),
-            ("+/+/events", "/devices/#"),
+            ("+/+/events", "/+/+/events"),
             ("$SYS/#", "/devices/#"),
             ("projects/farm/topics/events", "/devices/#"),
             ("/devices/+", "/devices/#"),

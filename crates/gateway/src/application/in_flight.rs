@@ -72,7 +72,8 @@ impl InFlight {
 
     pub(super) fn note_leased(&mut self, deliveries: &[Delivery]) {
         if self.known_from.is_none() {
-            self.known_from = deliveries.iter().find(|it| !it.is_redelivery).map(|it| it.message.number);
+            let first_deliveries = deliveries.iter().filter(|delivery| !delivery.is_redelivery);
+            self.known_from = first_deliveries.map(|delivery| delivery.message.number).min();
         }
     }
 

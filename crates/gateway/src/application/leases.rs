@@ -67,7 +67,9 @@ impl Leases {
     }
 
     /// Takes in what [`poll_fetch`](Self::poll_fetch) gave.
-    pub(super) fn accept(&mut self, deliveries: Vec<Delivery>) {
+    pub(super) fn accept(&mut self, mut deliveries: Vec<Delivery>) {
+        // JetStream delivers messages again in the order in which they were given back.
+        deliveries.sort_by_key(|delivery| delivery.message.number);
         if self.returning.is_empty() {
             self.fetched = deliveries.into();
             return;
@@ -77,9 +79,13 @@ impl Leases {
         self.subscription().extend(&ack_ids, Duration::ZERO);
     }
 
-    /// Gives back all that was not finished.
-    pub(super) fn give_back_all(&mut self) {
-        *self = Self::new(self.subscription().clone());
+    /// Gives back all that was not finished, once JetStream has answered the request that is open.
+    /// That request would otherwise take the first of them, which would then come late and out of order.
+    pub(super) async fn give_back_after_fetch(mut self) {
+        self.acknowledge_finished();
+        self.fetching = None;
+        // Whatever this leases is given back with the rest.
+        let _ = self.consumer.take().await;
     }
 
     pub(super) fn acknowledge_finished(&mut self) {

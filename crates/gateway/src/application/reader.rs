@@ -1,9 +1,11 @@
 //! A connected application: which messages it is sent, which wait, and which are skipped.
 
+use std::mem;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures_util::future::BoxFuture;
+use tokio::runtime::Handle;
 use weirgate_quota::Instant;
 use weirgate_topics::{Consumer, Delivery, Error, Message, Subscription};
 
@@ -51,8 +53,7 @@ pub struct Application {
     has_reported_leases: bool,
     ended: BoxFuture<'static, Refusal>,
     reports: Reports,
-    /// Declared last, so that a successor finds the messages free.
-    seat: Seat,
+    seat: Arc<Seat>,
 }
 
 struct Saving {
@@ -97,7 +98,7 @@ impl Application {
                 }
             }),
             reports,
-            seat,
+            seat: Arc::new(seat),
         };
         if let Some(resumption) = resumption {
             application.in_flight = resumption.in_flight;
@@ -219,6 +220,12 @@ impl Application {
             PacketIdWait::ReportAt(time) => time.min(self.skips_at()),
             PacketIdWait::No | PacketIdWait::Reported => self.skips_at(),
         }
+    }
+
+    /// Ends the connection's hold on the session. The future is ready once all is given back, which a
+    /// gateway that is stopping should wait for.
+    pub fn close(self) -> impl Future<Output = ()> + use<> {
+        self.seat.freed.clone().cancelled_owned()
     }
 
     fn check_open(&mut self, context: &mut Context<'_>) -> Result<(), Refusal> {
@@ -356,12 +363,26 @@ impl Drop for Application {
         if !self.is_durable() {
             return;
         }
-        let gateway = &self.seat.gateway;
-        let in_flight = std::mem::take(&mut self.in_flight).into_next(gateway.cluster.is_none());
-        let cleanup =
-            self.unmatched.grace_end().and_then(|end| std::mem::take(&mut self.cleanup).schedule(end));
-        // A cleanup that is due at once must find the messages free.
-        self.leases.give_back_all();
-        gateway.applications.resumptions.keep(&self.seat, self.leases.subscription(), in_flight, cleanup);
+        let seat = self.seat.clone();
+        let is_cluster = seat.gateway.cluster.is_some();
+        let subscription = self.leases.subscription().clone();
+        let leases = mem::replace(&mut self.leases, Leases::new(subscription.clone()));
+        let in_flight = mem::take(&mut self.in_flight).into_next(!is_cluster);
+        let cleanup = self.unmatched.grace_end().and_then(|end| mem::take(&mut self.cleanup).schedule(end));
+        // This comes last and holds the seat, so that a cleanup or a successor finds the messages free.
+        let hand_over =
+            move || seat.gateway.applications.resumptions.keep(&seat, &subscription, in_flight, cleanup);
+        match Handle::try_current() {
+            Ok(runtime) if is_cluster && leases.is_fetching() => {
+                runtime.spawn(async move {
+                    leases.give_back_after_fetch().await;
+                    hand_over();
+                });
+            }
+            _ => {
+                drop(leases);
+                hand_over();
+            }
+        }
     }
 }

@@ -27,6 +27,8 @@ pub(super) struct Seat {
     pub(super) session: String,
     occupant: Occupant,
     _guard: Option<OwnedMutexGuard<()>>,
+    /// Cancelled as the seat is dropped.
+    pub(super) freed: CancellationToken,
 }
 
 impl Seats {
@@ -58,6 +60,7 @@ impl Drop for Seat {
         {
             seats.remove(&self.session);
         }
+        self.freed.cancel();
     }
 }
 
@@ -83,6 +86,7 @@ impl Gateway {
             session: session.to_owned(),
             occupant,
             _guard: None,
+            freed: CancellationToken::new(),
         };
         seat._guard = Some(seat.occupant.lock.clone().lock_owned().await);
         Ok(seat)
