@@ -1,5 +1,6 @@
 //! Other people's clients against the real binary. `.ci/run` installs them and runs these.
 
+mod consumers;
 mod examples;
 mod python;
 mod quick_start;

@@ -2,6 +2,7 @@
 //! run on those too.
 
 mod across_nodes;
+mod applications;
 mod failures;
 mod quotas;
 mod relaying;

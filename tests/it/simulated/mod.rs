@@ -1,5 +1,6 @@
 //! A gateway inside the test, on a clock that stands still until it is moved and a disk that can fail.
 
+mod applications;
 mod catalogue;
 mod disk;
 mod formats;
