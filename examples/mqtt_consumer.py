@@ -23,7 +23,13 @@ def on_connect(client, _userdata, _flags, reason, _properties):
     client.subscribe("/devices/+/events/#", qos=1)
 
 
+def on_subscribe(_client, _userdata, _mid, reasons, _properties):
+    if any(reason.is_failure for reason in reasons):
+        raise SystemExit("the filter was refused; the project's activity history says why")
+
+
 def on_message(_client, _userdata, message):
+    # Paho acknowledges the message when this returns, so finish with it here.
     print(f"{message.topic.split('/')[2]}: {message.payload!r}", flush=True)
 
 
@@ -31,6 +37,7 @@ client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2, client_id="example-consum
 client.username_pw_set(args.topic, os.environ["WEIRGATE_TOKEN"])
 client.tls_set(ca_certs=args.ca)
 client.on_connect = on_connect
+client.on_subscribe = on_subscribe
 client.on_message = on_message
 client.connect(args.host, args.port)
 client.loop_forever()
