@@ -42,6 +42,8 @@ pub(crate) enum Command {
         /// What `backup` wrote, or - for standard input
         file: PathBuf,
     },
+    /// Verify the data folder or a backup, and say what can be saved if it is damaged
+    Check(crate::check::Check),
     /// Print the CA certificate that devices must trust
     Ca,
     /// Print the owner's token

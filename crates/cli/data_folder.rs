@@ -5,9 +5,12 @@ use std::io::{ErrorKind, Write as _};
 use std::net::SocketAddr;
 use std::os::unix::fs::{DirBuilderExt as _, MetadataExt as _, OpenOptionsExt as _};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
+use weirgate_gateway::Storage;
+use weirgate_gateway::topics::Folder;
 
 pub(crate) const TOKEN_VARIABLE: &str = "WEIRGATE_ADMIN_TOKEN";
 /// Longer than [`DataFolder::is_locked`] holds the lock.
@@ -23,6 +26,15 @@ impl DataFolder {
 
     pub(crate) fn topics(&self) -> PathBuf {
         self.0.join("topics")
+    }
+
+    pub(crate) fn storage(&self) -> Storage {
+        Storage { registry: self.registry(), topics: Arc::new(Folder::at(self.topics())) }
+    }
+
+    pub(crate) fn create_topics(&self) -> Result<()> {
+        let created = Folder::create(self.topics());
+        created.map(drop).with_context(|| format!("cannot create {}", self.topics().display()))
     }
 
     pub(crate) fn certificate(&self, name: &str) -> PathBuf {

@@ -2,6 +2,7 @@
 
 mod args;
 mod backup;
+mod check;
 mod commands;
 mod config;
 mod data_folder;
@@ -39,7 +40,12 @@ fn run(Cli { folder, remote, command }: Cli) -> Result<()> {
         Command::Remote(command) => command.run(remote, &folder),
         Command::Ca if is_elsewhere => RemoteCommand::Ca.run(remote, &folder),
         Command::Health if is_elsewhere => RemoteCommand::Health.run(remote.without_token(), &folder),
-        Command::Backup { .. } | Command::Restore { .. } | Command::Token { reset: true } if is_elsewhere => {
+        Command::Backup { .. }
+        | Command::Restore { .. }
+        | Command::Check(_)
+        | Command::Token { reset: true }
+            if is_elsewhere =>
+        {
             Err(Exit::Usage.because(
                 "this works on a data folder, not through --endpoint; run it there, with --data-dir",
             ))
@@ -48,6 +54,7 @@ fn run(Cli { folder, remote, command }: Cli) -> Result<()> {
         Command::Token { reset } => token_command::run(&folder, reset),
         Command::Backup { file } => backup::back_up(&folder, &file),
         Command::Restore { file } => backup::restore(&folder, &file),
+        Command::Check(check) => check.run(&folder, remote.json),
         Command::Health => local::check_health(&folder),
         Command::Config(args::ConfigCommand::Check { file, serve }) => {
             let folder = args::FolderArgs { config: file.or(folder.config), ..folder };

@@ -182,33 +182,6 @@ async fn sigterm_stores_and_acknowledges_everything_in_flight() {
 }
 
 #[tokio::test]
-async fn a_flipped_bit_is_reported_and_kept_aside_and_what_follows_is_delivered() {
-    let mut server = Server::start().await;
-    let mut client = server.device("pump").await.mqtt().await;
-    for text in ["first", "second", "third"] {
-        client.publish_acknowledged("/devices/pump/events", text.as_bytes()).await;
-    }
-    drop(client);
-    server.stop(Signal::TERM).await;
-    let holding = |server: &Server, text: &[u8]| {
-        let files = std::fs::read_dir(server.path("data/topics")).unwrap().map(|entry| entry.unwrap().path());
-        let find = |path| {
-            let bytes = std::fs::read(&path).unwrap();
-            bytes.windows(text.len()).position(|window| window == text).map(|at| (path, bytes, at))
-        };
-        files.filter_map(find).collect::<Vec<(std::path::PathBuf, _, _)>>()
-    };
-    let (path, mut bytes, at) = holding(&server, b"second").remove(0);
-    bytes[at] ^= 1;
-    std::fs::write(path, bytes).unwrap();
-
-    let server = server.start_again().await;
-    assert_eq!(payloads(&server.drain("events").await), ["first", "third"]);
-    assert!(server.log().contains("damaged on disk"));
-    assert!(holding(&server, b"recond").iter().any(|(path, ..)| path.extension().unwrap() == "damaged"));
-}
-
-#[tokio::test]
 async fn out_of_file_descriptors_it_keeps_serving_and_lets_devices_in_past_silent_strangers() {
     let server = Server::start().await;
     let (early, late) = (server.device("early").await, server.device("late").await);

@@ -12,6 +12,7 @@ mod console;
 mod delivery;
 mod device_manager;
 mod firmware;
+mod full_disk;
 mod gateways;
 mod lifecycle;
 mod limits;

@@ -11,7 +11,7 @@ use crate::harness::*;
 /// A request, its body, and where to put the status to answer with.
 type Call = (Parts, Value, oneshot::Sender<u16>);
 
-async fn endpoint() -> (String, mpsc::Receiver<Call>) {
+pub(crate) async fn endpoint() -> (String, mpsc::Receiver<Call>) {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let (url, (sender, calls)) =
         (format!("http://{}/hook", listener.local_addr().unwrap()), mpsc::channel(64));

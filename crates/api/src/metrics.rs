@@ -127,6 +127,12 @@ pub(crate) async fn scrape(call: &Call) -> Result<Reply, Refusal> {
         u8::from(health.disk_is_failing),
     );
     families.add(
+        "disk_damaged",
+        "1 when a consumer has met messages that are damaged on disk.",
+        "",
+        u8::from(health.disk_is_damaged),
+    );
+    families.add(
         "expired_messages_total",
         "Messages that expired unread, over all topics.",
         "",

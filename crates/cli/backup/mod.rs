@@ -2,29 +2,30 @@
 
 mod restore;
 
-use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, IsTerminal as _, Read as _, Write};
+use std::fs::File;
+use std::io::{self, ErrorKind, IsTerminal as _, Write};
 use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use weirgate_gateway::registry::Store;
+use weirgate_gateway::topics;
 
-pub(crate) use self::restore::restore;
+pub(crate) use self::restore::{restore, unpack};
 use crate::args::FolderArgs;
 use crate::config::Config;
 use crate::data_folder::DataFolder;
 use crate::exit::Exit;
 use crate::local::never_started;
 use crate::output::{note, write_whole};
-use crate::serve::raise_file_limit;
+use crate::serve::check_authority;
 use crate::text::is_dash;
 
 /// The last entry. A backup that failed halfway can still be a well-formed archive, but lacks this.
-const SEAL: (&str, &str) = ("backup.complete", "weirgate backup 1\n");
+const SEAL: &str = "backup.complete";
+/// What that entry holds in each format, the present one last.
+const FORMATS: [&str; 2] = ["weirgate backup 1\n", "weirgate backup 2\n"];
 
 struct Archive<'a> {
     folder: &'a DataFolder,
@@ -42,9 +43,8 @@ pub(crate) fn back_up(args: &FolderArgs, path: &Path) -> Result<()> {
         !folder.is_cluster_node(),
         "a cluster's data is in PostgreSQL and JetStream; back those up, as docs/cluster.md says"
     );
-    ensure!(folder.registry().exists(), never_started(&folder));
-    // One file of each topic is held open.
-    raise_file_limit(0);
+    ensure!(folder.has_data(), never_started(&folder));
+    check_authority(&folder)?;
     let write = async |file: &mut dyn Write| {
         let mut archive = Archive {
             folder: &folder,
@@ -52,7 +52,6 @@ pub(crate) fn back_up(args: &FolderArgs, path: &Path) -> Result<()> {
             bytes: 0,
         };
         archive.fill().await?;
-        archive.append(SEAL.0, SEAL.1.len() as u64, SEAL.1.as_bytes())?;
         archive.tar.into_inner()?.finish()?;
         Ok(archive.bytes)
     };
@@ -66,92 +65,46 @@ pub(crate) fn back_up(args: &FolderArgs, path: &Path) -> Result<()> {
 }
 
 impl Archive<'_> {
-    /// The gateway goes on writing, so the order matters. Nothing is copied before what it points into.
     async fn fill(&mut self) -> Result<()> {
-        for name in ["certs/ca.pem", "certs/ca.key"] {
-            ensure!(self.copy(name)?, "{name} is missing from {}", self.folder.0.display());
+        for name in ["certs/ca.pem", "certs/ca.key", "certs/server.pem", "admin.token"] {
+            self.copy_if_present(name)?;
         }
-        self.copy("certs/server.pem")?;
-        self.copy("admin.token")?;
-        // A position that is older than its log repeats messages; one that is newer would skip some.
-        for name in self.topic_files(".sub")? {
-            self.copy(&name)?;
-        }
-        let mut seen = self.topic_files(".topic")?;
-        for name in &seen {
-            self.copy(name)?;
-        }
-
-        // States move from their log into the registry, and then leave the log. So each topic's segments
-        // are secured before the registry is copied, and its newest is read after, which keeps the log's
-        // numbering ahead of the registry's.
-        let (segments, mut newest) = (self.topic_files(".log")?, BTreeMap::new());
-        // Newest first, because retention deletes from the other end, and must leave no hole.
-        for name in segments.iter().rev() {
-            let Some(file) = self.open(name)? else { continue };
-            match newest.entry(name.split('-').next()) {
-                Entry::Occupied(_) => self.append_file(name, &file)?,
-                Entry::Vacant(topic) => _ = topic.insert((name, file)),
-            }
-        }
+        // States move from their log into the registry, and then leave the log, so the log goes first.
+        let topics = self.folder.storage().topics;
+        topics::back_up(topics, |name, bytes| {
+            self.append(&format!("topics/{name}"), bytes.len() as u64, bytes)
+        })
+        .context("cannot copy the messages; `weirgate check` says what is damaged")?;
         self.copy_registry().await?;
-        seen.extend(segments.iter().cloned());
-        // Listed before the newest are read: a segment with a successor here is complete by then.
-        let later = &(&self.topic_files(".topic")? | &self.topic_files(".log")?) - &seen;
-        for (name, file) in newest.into_values() {
-            self.append_file(name, &file)?;
-        }
-        later.iter().try_for_each(|name| self.copy(name).map(drop))
+        let format = FORMATS[FORMATS.len() - 1];
+        Ok(self.append(SEAL, format.len() as u64, format.as_bytes())?)
     }
 
     /// The data folder is the one place that is sure to be writable.
     async fn copy_registry(&mut self) -> Result<()> {
         let scratch = tempfile::Builder::new().prefix("backup-").tempdir_in(&self.folder.0)?;
         let copy = scratch.path().join("registry.sqlite");
-        Store::copy_sqlite(&self.folder.registry(), &copy).await.context("cannot copy the registry")?;
+        Store::copy_sqlite(&self.folder.registry(), &copy).await.context("cannot copy registry.sqlite")?;
         let file = File::open(&copy)?;
         scratch.close()?;
-        self.append_file("registry.sqlite", &file)
+        Ok(self.append("registry.sqlite", file.metadata()?.len(), file)?)
     }
 
-    fn topic_files(&self, extension: &str) -> Result<BTreeSet<String>> {
-        // A listing may miss a file that is replaced while it runs, as a subscription's often is.
-        let mut names = BTreeSet::new();
-        for _ in 0..2 {
-            for entry in fs::read_dir(self.folder.topics())? {
-                let name = format!("topics/{}", entry?.file_name().to_string_lossy());
-                names.extend(name.ends_with(extension).then_some(name));
-            }
-        }
-        Ok(names)
-    }
-
-    /// `None` if it has been deleted.
-    fn open(&self, name: &str) -> Result<Option<File>> {
+    fn copy_if_present(&mut self, name: &str) -> Result<()> {
         let path = self.folder.0.join(name);
-        match File::open(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            opened => opened.map(Some).with_context(|| format!("cannot read {}", path.display())),
-        }
+        let bytes = match std::fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            read => read.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+        Ok(self.append(name, bytes.len() as u64, &bytes[..])?)
     }
 
-    /// Says whether the file was there.
-    fn copy(&mut self, name: &str) -> Result<bool> {
-        self.open(name)?.map_or(Ok(false), |file| self.append_file(name, &file).map(|()| true))
-    }
-
-    fn append_file(&mut self, name: &str, file: &File) -> Result<()> {
-        // A segment shrinks when it gives back the zeros at its end.
-        let size = file.metadata()?.len();
-        self.append(name, size, file.chain(io::repeat(0)).take(size))
-    }
-
-    fn append(&mut self, name: &str, size: u64, contents: impl io::Read) -> Result<()> {
+    fn append(&mut self, name: &str, size: u64, contents: impl io::Read) -> io::Result<()> {
         let mut header = tar::Header::new_gnu();
         header.set_size(size);
         header.set_mode(if name == "certs/ca.pem" { 0o644 } else { 0o600 });
         header.set_mtime(weirgate_client::unix_now().unsigned_abs());
         self.bytes += size;
-        self.tar.append_data(&mut header, name, contents).with_context(|| format!("cannot copy {name}"))
+        self.tar.append_data(&mut header, name, contents)
     }
 }

@@ -5,13 +5,17 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use flate2::read::GzDecoder;
+use weirgate_gateway::registry::Token;
+use weirgate_gateway::role_name;
+use weirgate_gateway::topics::{Depth, Severity};
 
-use super::SEAL;
+use super::{FORMATS, SEAL};
 use crate::args::FolderArgs;
 use crate::config::Config;
 use crate::data_folder::DataFolder;
 use crate::exit::Exit;
-use crate::output::note;
+use crate::output::{note, printable};
+use crate::serve::with_cause;
 use crate::text::open;
 
 /// In the order in which they are put in place. `serve` refuses data that has no CA beside it, so it
@@ -35,6 +39,8 @@ pub(crate) fn restore(args: &FolderArgs, path: &Path) -> Result<()> {
     };
     unpack(file, scratch.path(), &hand_over)
         .with_context(|| format!("{} is not a whole backup, or cannot be unpacked", path.display()))?;
+    let unpacked = DataFolder(scratch.path().to_owned());
+    let tokens = tokio::runtime::Runtime::new()?.block_on(verify_and_mark(&unpacked))?;
     hand_over(&folder.0.join("lock"))?;
     for part in PARTS.into_iter().filter(|part| scratch.path().join(part).exists()) {
         hand_over(&scratch.path().join(part))?;
@@ -47,10 +53,43 @@ pub(crate) fn restore(args: &FolderArgs, path: &Path) -> Result<()> {
         "Restored into {}. Start the gateway with the same --hostname as before.",
         folder.0.display()
     ));
+    warn_of_access(&folder, &tokens);
     Ok(())
 }
 
-fn unpack(file: impl Read, target: &Path, hand_over: &impl Fn(&Path) -> io::Result<()>) -> Result<()> {
+/// Gives the tokens that the backup holds.
+async fn verify_and_mark(unpacked: &DataFolder) -> Result<Vec<Token>> {
+    let storage = unpacked.storage();
+    let survey = storage.survey(Depth::Full).await.map_err(with_cause)?;
+    if let Some(loss) = survey.findings().iter().find(|finding| finding.severity == Severity::Loss) {
+        bail!("the backup was made of damaged data: {loss}. `weirgate check FILE` says what can be saved");
+    }
+    storage.mark_restored().await.map_err(with_cause)?;
+    Ok(survey.registry.unwrap_or_default().tokens)
+}
+
+fn warn_of_access(folder: &DataFolder, tokens: &[Token]) {
+    note(
+        "\nWarning: access is as it was at the backup. Tokens that were revoked since then work again, and so do \
+         devices that were blocked or deleted, and keys that were removed. Revoke and block them again.\n\n\
+         The backup holds these tokens:",
+    );
+    if folder.token_file().exists() {
+        note("  the owner's, which `weirgate token --reset` replaces");
+    } else if tokens.is_empty() {
+        note("  none");
+    }
+    for Token { project, name, role, .. } in tokens {
+        note(printable(&format!("  projects/{project}/tokens/{name} ({})", role_name(*role))));
+    }
+}
+
+/// After an error, `target` holds what could be read. `hand_over` is given each new file.
+pub(crate) fn unpack(
+    file: impl Read,
+    target: &Path,
+    hand_over: &impl Fn(&Path) -> io::Result<()>,
+) -> Result<()> {
     for folder in ["certs", "topics"] {
         fs::DirBuilder::new().mode(0o700).create(target.join(folder))?;
     }
@@ -59,7 +98,7 @@ fn unpack(file: impl Read, target: &Path, hand_over: &impl Fn(&Path) -> io::Resu
     for entry in archive.entries()?.raw(true) {
         let mut entry = entry?;
         let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-        if name == SEAL.0 {
+        if name == SEAL {
             entry.take(64).read_to_string(&mut seal)?;
             continue;
         }
@@ -77,7 +116,7 @@ fn unpack(file: impl Read, target: &Path, hand_over: &impl Fn(&Path) -> io::Resu
     io::copy(&mut archive.into_inner().take(1 << 20), &mut io::sink())?;
     match &*seal {
         "" => bail!("it ends early"),
-        seal if seal == SEAL.1 => Ok(()),
+        seal if FORMATS.contains(&seal) => Ok(()),
         _ => bail!("it needs a newer Weirgate"),
     }
 }

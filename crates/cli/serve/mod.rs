@@ -27,17 +27,17 @@ use tracing_subscriber::prelude::*;
 use weirgate_api::Api;
 use weirgate_console::{Console, Site};
 use weirgate_gateway::quota::Quota;
-use weirgate_gateway::registry::Store;
-use weirgate_gateway::topics::Folder;
 use weirgate_gateway::{Bridge, Clock, Entrance, Gateway, Lobby, Refusal};
 
 use self::admin::AdminDoor;
+pub(crate) use self::authority::check_authority;
 use self::certificates::Certificates;
 pub(crate) use self::certificates::check_operators_certificates;
 use self::deferred_writes::DeferredWrites;
 use self::demo::Demo;
 use self::devices::DeviceDoors;
 use self::listener::Listener;
+pub(crate) use self::server_certificate::server_certificate_fault;
 use self::token_watch::TokenWatch;
 use crate::args::ServeArgs;
 use crate::config::{Config, LogFormat, LogLevel};
@@ -105,6 +105,9 @@ async fn serve(config: Config, opened: &OnceLock<Arc<Gateway>>) -> Result<()> {
     };
     opened.get_or_init(|| gateway.clone());
     gateway.set_owner_token(&token);
+    if engines.is_none() {
+        token_watch::report_a_change(&folder, &gateway, &token).await;
+    }
     gateway.note_certificates(certificates.expiries());
     let ca = crate::text::read_text(&folder.certificate("ca.pem"))?;
     gateway.note_entrance(Entrance { mqtt_port: mqtt.address.port(), http_port: http.address.port(), ca });
@@ -172,17 +175,14 @@ async fn serve(config: Config, opened: &OnceLock<Arc<Gateway>>) -> Result<()> {
 }
 
 async fn open_gateway(folder: &DataFolder, config: &Config) -> Result<Arc<Gateway>> {
-    // SQLite gives its side files the mode of this one.
-    let mut private = std::fs::File::options();
-    std::os::unix::fs::OpenOptionsExt::mode(&mut private, 0o600)
-        .create(true)
-        .append(true)
-        .open(folder.registry())?;
-    let store = Store::open_sqlite(&folder.registry())
-        .await
-        .with_context(|| folder.registry().display().to_string())?;
-    let disk = Arc::new(Folder::create(folder.topics())?);
-    let gateway = Gateway::open(store, disk, Clock::system(), config.gateway.clone()).await;
+    if !folder.has_data() && folder.address_file().exists() {
+        tracing::warn!(
+            folder = %folder.0.display(),
+            "registry.sqlite and topics/ are missing from a folder that has served before, so it starts empty"
+        );
+    }
+    folder.create_topics()?;
+    let gateway = Gateway::open(folder.storage(), Clock::system(), config.gateway.clone()).await;
     gateway.map_err(with_cause).with_context(|| format!("cannot open {}", folder.0.display()))
 }
 
@@ -196,7 +196,7 @@ fn describe_site(config: &Config, admin: &Listener) -> Site {
 }
 
 /// The operator may see what a client may not.
-fn with_cause(refusal: Refusal) -> anyhow::Error {
+pub(crate) fn with_cause(refusal: Refusal) -> anyhow::Error {
     match refusal {
         Refusal::Internal(cause) => anyhow!(cause),
         Refusal::Unavailable(cause) => anyhow!(cause),

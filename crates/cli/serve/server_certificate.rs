@@ -35,7 +35,6 @@ pub(super) fn names(hostnames: &[String]) -> Vec<String> {
 }
 
 /// What is wrong with the file, if anything. It writes nothing. The next start cures any such fault.
-#[cfg_attr(not(test), expect(dead_code, reason = "for the command that checks a data folder"))]
 pub(crate) fn server_certificate_fault(folder: &DataFolder) -> Option<String> {
     // A damaged CA is reported by itself, and says nothing about this file.
     let authority = Authority::load(folder).ok();

@@ -49,6 +49,16 @@ pub(super) fn load_or_create(folder: &DataFolder, writes: &DeferredWrites) -> Re
     Ok(token)
 }
 
+/// A token has no checksum, so an altered one can be told only from what the last start had.
+pub(super) async fn report_a_change(folder: &DataFolder, gateway: &Gateway, token: &str) {
+    if token_from_environment().is_none() && gateway.remember_owner_token(token).await {
+        tracing::warn!(
+            file = %folder.token_file().display(),
+            "the owner's token is not the one of the last start; if nobody has reset it, the file was altered"
+        );
+    }
+}
+
 #[derive(Default)]
 pub(super) struct TokenWatch {
     /// What was last wrong with the file, so that it is reported once.

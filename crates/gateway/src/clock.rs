@@ -121,7 +121,8 @@ mod tests {
     #[test]
     fn a_suspension_adds_almost_nothing_to_the_uptime() {
         let mut uptime = Uptime::default();
-        let counted = [1, 2, 1_000_000, 1_000_001].map(|seconds| uptime.read(Duration::from_secs(seconds)).as_secs());
+        let counted =
+            [1, 2, 1_000_000, 1_000_001].map(|seconds| uptime.read(Duration::from_secs(seconds)).as_secs());
         assert_eq!(counted, [1, 2, 7, 8]);
     }
 }

@@ -176,7 +176,8 @@ fn sha256(bytes: &[u8]) -> [u8; 32] {
 fn random_in(range: std::ops::Range<u64>) -> u64 {
     let mut seed = [0; 8];
     let is_filled = aws_lc_rs::rand::fill(&mut seed).is_ok();
-    let mut random = if is_filled { fastrand::Rng::with_seed(u64::from_le_bytes(seed)) } else { fastrand::Rng::new() };
+    let mut random =
+        if is_filled { fastrand::Rng::with_seed(u64::from_le_bytes(seed)) } else { fastrand::Rng::new() };
     random.u64(range)
 }
 

@@ -64,6 +64,8 @@ pub struct Health {
     /// Devices are not being acknowledged, for lack of room or because writes fail.
     pub disk_is_full: bool,
     pub disk_is_failing: bool,
+    /// A consumer has met messages that are damaged on disk.
+    pub disk_is_damaged: bool,
     /// The subscription, or topic without one, that holds the most bytes back. It may be any project's.
     pub largest_backlog: Option<(String, u64)>,
     /// Indexed by [`Bridge`].
@@ -139,12 +141,14 @@ pub struct Entrance {
 impl Gateway {
     pub fn health(&self) -> Health {
         let upkeep = self.disk.load();
+        let topics = self.topics.topics("");
         Health {
             cluster: self.cluster.as_ref().map(|cluster| cluster.health(self.clock.now().instant)),
             space: upkeep.space,
             disk_is_low: upkeep.disk_is_low,
             disk_is_full: upkeep.disk_is_full,
-            disk_is_failing: self.topics.topics("").iter().any(|topic| topic.is_failing()),
+            disk_is_failing: topics.iter().any(|topic| topic.is_failing()),
+            disk_is_damaged: topics.iter().any(|topic| topic.is_damaged()),
             largest_backlog: upkeep.largest_backlog.clone(),
             failed_sign_ins: self.counters.failed_sign_ins.each_ref().map(|count| count.load(Relaxed)),
             expired_messages: self.counters.expired_messages.load(Relaxed),

@@ -24,7 +24,11 @@ pub(crate) struct Pruning {
 
 impl Pruning {
     pub(crate) fn new(clock: &Clock) -> Self {
-        Self { counted: clock.uptime().into(), earliest: clock.now().unix.into(), usage_cutoff: UnixMicros::MIN.into() }
+        Self {
+            counted: clock.uptime().into(),
+            earliest: clock.now().unix.into(),
+            usage_cutoff: UnixMicros::MIN.into(),
+        }
     }
 
     /// Call it about once a second.
@@ -45,7 +49,9 @@ impl Gateway {
         if let Some(cutoff) = self.time_before(ACTIVITY_KEPT).await? {
             self.store.delete_activity_before(cutoff).await?;
         }
-        for project in self.directory.projects().iter().filter(|project| project.state.lock().tallies.names() > 0) {
+        for project in
+            self.directory.projects().iter().filter(|project| project.state.lock().tallies.names() > 0)
+        {
             for kind in UNBOUNDED_KINDS {
                 self.store.keep_heaviest_usage(&project.id, kind, USAGE_NAMES_KEPT).await?;
             }

@@ -206,6 +206,18 @@ impl Gateway {
         Ok(gateway)
     }
 
+    /// Says whether the last call, in an earlier run, was given another token.
+    pub async fn remember_owner_token(&self, secret: &str) -> bool {
+        let [a, b, c, d, ..] = crate::sha256(secret.as_bytes());
+        let fingerprint = u64::from(u32::from_le_bytes([a, b, c, d]));
+        let earlier = self.store.counter(Counter::OwnerToken).await.unwrap_or_default();
+        if earlier != Some(fingerprint) {
+            // On a full disk the next start just says so again.
+            let _ = self.store.set_counter(Counter::OwnerToken, fingerprint).await;
+        }
+        earlier.is_some_and(|earlier| earlier != fingerprint)
+    }
+
     /// Call it after a write to the registry that must not go missing unnoticed.
     pub(crate) async fn note_revision(&self) {
         // After a failure the note stays lower, which raises no false alarm.

@@ -40,7 +40,8 @@ impl Store {
         let rows: Vec<_> = names.iter().map(|name| [name.into()]).collect();
         let mut found = HashMap::new();
         for chunk in chunks(&rows) {
-            let statement = Statement::new("SELECT name, config_version FROM deleted_devices WHERE name IN ({rows})");
+            let statement =
+                Statement::new("SELECT name, config_version FROM deleted_devices WHERE name IN ({rows})");
             let read = |row: &AnyRow| Ok((row.try_get(0)?, unsigned(row, 1)?));
             found.extend(statement.with_rows(chunk).map(&self.readers, read).await?);
         }
@@ -49,7 +50,8 @@ impl Store {
 
     /// The highest config version of any device that is below `limit`.
     pub async fn highest_config_version(&self, limit: u64) -> Result<u64, Error> {
-        let statement = Statement::new("SELECT COALESCE(MAX(number), 0) FROM configs WHERE number < $1").with(limit);
+        let statement =
+            Statement::new("SELECT COALESCE(MAX(number), 0) FROM configs WHERE number < $1").with(limit);
         Ok(statement.map(&self.readers, |row| unsigned(row, 0)).await?.pop().unwrap_or_default())
     }
 

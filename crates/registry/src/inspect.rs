@@ -40,7 +40,8 @@ async fn summarize(connection: &mut AnyConnection, is_thorough: bool) -> Result<
             return Err(Error::Corrupt(verdict.replace('\n', " ")));
         }
     }
-    let mut number = async |text: &str| unsigned(&Statement::new(text).query().fetch_one(&mut *connection).await?, 0);
+    let mut number =
+        async |text: &str| unsigned(&Statement::new(text).query().fetch_one(&mut *connection).await?, 0);
     let mut summary = Summary::default();
     if number("SELECT COUNT(*) FROM sqlite_schema WHERE name = 'format'").await? > 0 {
         summary.format = number("SELECT COALESCE(MAX(version), 0) FROM format").await? as i64;

@@ -112,9 +112,10 @@ impl Store {
             let options = AnyPoolOptions::new().max_connections(size).test_before_acquire(false);
             // There is no connection to lose, only a disk to wait for.
             let options = options.acquire_timeout(Duration::from_secs(86_400));
-            options.idle_timeout(None).max_lifetime(None).after_connect(move |connection, _| {
-                Box::pin(configure_sqlite(connection, cache_kilobytes))
-            })
+            options
+                .idle_timeout(None)
+                .max_lifetime(None)
+                .after_connect(move |connection, _| Box::pin(configure_sqlite(connection, cache_kilobytes)))
         };
         // A pool would hide why it cannot connect, and try for ever. While this connection is open, the
         // pool's find the side files there.

@@ -15,8 +15,9 @@ struct Migration {
 }
 
 /// In SQLite an `INTEGER PRIMARY KEY` has 64 bits, and is the row itself rather than an index to it.
-const MIGRATIONS: &[Migration] = &[Migration {
-    both: "
+const MIGRATIONS: &[Migration] = &[
+    Migration {
+        both: "
     CREATE TABLE projects (id TEXT PRIMARY KEY, settings TEXT NOT NULL);
     CREATE TABLE tokens (
         project TEXT NOT NULL REFERENCES projects, name TEXT NOT NULL, token TEXT NOT NULL,
@@ -63,8 +64,8 @@ const MIGRATIONS: &[Migration] = &[Migration {
         time BIGINT NOT NULL, amounts TEXT NOT NULL, PRIMARY KEY (project, kind, name, limit_number));
     CREATE INDEX long_usage_by_age ON long_usage (time);
 ",
-    sqlite: "",
-    postgres: "
+        sqlite: "",
+        postgres: "
     ALTER TABLE activity DROP CONSTRAINT activity_pkey, ADD PRIMARY KEY (history, number);
     DROP INDEX activity_by_history, statuses_online;
     CREATE INDEX activity_by_age ON activity (number);
@@ -100,15 +101,16 @@ const MIGRATIONS: &[Migration] = &[Migration {
     CREATE TRIGGER noted AFTER INSERT ON configs
         FOR EACH ROW WHEN (NEW.number > 1) EXECUTE FUNCTION note_change('config', 'device');
 ",
-}, Migration {
-    both: "
+    },
+    Migration {
+        both: "
     CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL);
     CREATE TABLE wall_clock (period INTEGER PRIMARY KEY, earliest BIGINT NOT NULL);
     CREATE TABLE deleted_devices (name TEXT PRIMARY KEY, config_version BIGINT NOT NULL);
 ",
-    // Adding or deleting a device updates its registry's count. Configs and states raise the revision
-    // themselves, once for a whole batch.
-    sqlite: "
+        // Adding or deleting a device updates its registry's count. Configs and states raise the revision
+        // themselves, once for a whole batch.
+        sqlite: "
     CREATE TABLE revision (number BIGINT NOT NULL);
     INSERT INTO revision VALUES (1);
     CREATE TRIGGER projects_insert AFTER INSERT ON projects
@@ -132,8 +134,9 @@ const MIGRATIONS: &[Migration] = &[Migration {
     CREATE TRIGGER bindings_delete AFTER DELETE ON bindings
         BEGIN UPDATE revision SET number = number + 1; END;
 ",
-    postgres: "",
-}];
+        postgres: "",
+    },
+];
 
 pub(crate) const FORMAT: i64 = MIGRATIONS.len() as i64;
 
@@ -172,10 +175,7 @@ impl Store {
             }
         }
         transaction.execute("DELETE FROM format").await?;
-        Statement::new("INSERT INTO format VALUES ($1)")
-            .with(FORMAT)
-            .run(&mut *transaction)
-            .await?;
+        Statement::new("INSERT INTO format VALUES ($1)").with(FORMAT).run(&mut *transaction).await?;
         Ok(transaction.commit().await?)
     }
 }

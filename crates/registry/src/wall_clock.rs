@@ -29,7 +29,10 @@ impl Store {
             SET earliest = $2 WHERE wall_clock.earliest > $2";
         Statement::new(note).with(running / PERIOD).with(earliest).run(&mut *transaction).await?;
         let oldest = (running / PERIOD).saturating_sub(PERIODS_KEPT);
-        Statement::new("DELETE FROM wall_clock WHERE period < $1").with(oldest).run(&mut *transaction).await?;
+        Statement::new("DELETE FROM wall_clock WHERE period < $1")
+            .with(oldest)
+            .run(&mut *transaction)
+            .await?;
         Ok(transaction.commit().await?)
     }
 
@@ -38,7 +41,8 @@ impl Store {
     pub async fn time_before(&self, age: Duration) -> Result<Option<UnixMicros>, Error> {
         let running = self.counter(Counter::RunningTime).await?.unwrap_or(0);
         let Some(since) = running.checked_sub(age.as_micros() as u64) else { return Ok(None) };
-        let statement = Statement::new("SELECT MIN(earliest) FROM wall_clock WHERE period >= $1").with(since / PERIOD);
+        let statement =
+            Statement::new("SELECT MIN(earliest) FROM wall_clock WHERE period >= $1").with(since / PERIOD);
         Ok(statement.map(&self.readers, |row| Ok(row.try_get(0)?)).await?.pop().flatten())
     }
 }

@@ -72,7 +72,8 @@ impl Disk for Folder {
 
     fn create(&self, name: &str) -> io::Result<Box<dyn DiskFile>> {
         let mut options = OpenOptions::new();
-        let file = options.read(true).write(true).create(true).truncate(true).mode(0o600).open(self.0.join(name))?;
+        let file =
+            options.read(true).write(true).create(true).truncate(true).mode(0o600).open(self.0.join(name))?;
         // When root repairs the folder of a gateway that runs as another user, that user must own the file.
         if rustix::process::geteuid().is_root() {
             let folder = self.0.metadata()?;

@@ -81,6 +81,12 @@ impl Header {
     pub(crate) fn message(&self, mut record: Bytes, id_offset: u64) -> Message {
         record.advance(HEADER);
         let attributes = record.split_to(self.attributes);
-        Message { id: self.number.wrapping_add(id_offset), number: self.number, time: self.time, attributes, payload: record }
+        Message {
+            id: self.number.wrapping_add(id_offset),
+            number: self.number,
+            time: self.time,
+            attributes,
+            payload: record,
+        }
     }
 }

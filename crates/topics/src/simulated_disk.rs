@@ -118,7 +118,15 @@ impl SimulatedDisk {
             *file = files.len() - 1;
         }
         let State { capacity, taken, last_stamp, .. } = *state;
-        Self::from(State { files, synced_names: names.clone(), names, capacity, taken, last_stamp, ..State::default() })
+        Self::from(State {
+            files,
+            synced_names: names.clone(),
+            names,
+            capacity,
+            taken,
+            last_stamp,
+            ..State::default()
+        })
     }
 
     fn from(state: State) -> Self {

@@ -23,7 +23,7 @@ pub struct TopicSettings {
 impl TopicSettings {
     /// How long unread messages stay in a subscription that has `asked` for this. As in Pub/Sub, the
     /// longer applies if both have a retention.
-    pub fn retention_for(&self, asked: Option<Duration>, default: Duration) -> Duration {
+    pub(crate) fn retention_for(&self, asked: Option<Duration>, default: Duration) -> Duration {
         self.retention.max(asked).unwrap_or(default)
     }
 }

@@ -16,7 +16,7 @@ async fn nothing_is_acknowledged_before_its_sync_has_returned() {
     let (bridge, path) = (rig.bridge(), format!("{}:publishEvent", device_name("pump")));
     let post = tokio::spawn(async move { bridge.post(&path, json!({})).await });
     eventually(async || {
-        (rig.counters().traffic[1].accepted == 1 && rig.disk.stalled_syncs() == 2).then_some(())
+        (rig.counters().traffic[1].accepted == 1 && rig.disk.stalled_syncs() == 1).then_some(())
     })
     .await;
     wire.send(&mqtt::PING);
@@ -76,8 +76,7 @@ async fn a_failing_disk_acknowledges_nothing_says_so_and_recovers() {
 
 #[tokio::test]
 async fn a_full_disk_holds_devices_back_until_a_consumer_has_drained_it() {
-    let rig = Rig::start().await;
-    rig.disk.set_capacity(4 << 20);
+    let rig = Rig::on_disk_of(4 << 20).await;
     let (mut wire, mut stored) = (rig.connect("pump", Version::V311).await, 0);
     while rig.post_event("pump", &[0; 100_000]).await.is_ok() {
         stored += 1;

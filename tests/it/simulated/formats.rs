@@ -87,7 +87,7 @@ fn assert_holds(now: &Value, then: &Value, path: &str) {
 #[tokio::test]
 async fn every_stored_format_opens_whole() {
     if let Some(folder) = std::env::var_os("WRITE_DATA_FOLDER") {
-        let (rig, folder) = (Rig::start().await, Path::new(&folder));
+        let (rig, folder) = (Rig::on_disk_of(4 << 20).await, Path::new(&folder));
         fill(&rig).await;
         rig.close_into(folder).await;
         std::fs::write(folder.join("replies.json"), format!("{:#}\n", replies(folder).await)).unwrap();

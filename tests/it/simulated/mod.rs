@@ -2,8 +2,10 @@
 
 mod applications;
 mod catalogue;
+mod clock_steps;
 mod disk;
 mod formats;
+mod model;
 mod packets;
 mod rates;
 mod relaying;

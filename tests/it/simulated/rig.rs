@@ -1,26 +1,28 @@
 use std::convert::Infallible;
 use std::net::Ipv4Addr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
 use tokio::net::{TcpListener, TcpStream};
 use weirgate_api::Api;
 use weirgate_client::Admin;
 use weirgate_gateway::quota::{Limits, Quota, Setting};
 use weirgate_gateway::registry::Store;
-use weirgate_gateway::topics::{Disk as _, SimulatedDisk};
-use weirgate_gateway::{Clock, Gateway, Lobby, Options, ProjectCounters, Visitor};
+use weirgate_gateway::topics::{Disk as _, SimulatedDisk, back_up};
+use weirgate_gateway::{Clock, Gateway, Lobby, Options, ProjectCounters, Storage, Visitor};
 
 use super::Wire;
 use crate::harness::*;
 
-const START: i64 = 1_800_000_000;
-const OWNER: &str = "the-owners-token";
+pub(super) const START: i64 = 1_800_000_000;
+pub(super) const OWNER: &str = "the-owners-token";
 
-/// Its REST API and HTTP bridge are on loopback, in clear text. All of its devices share one key.
+const REGISTRY_FILE: &str = "registry.sqlite";
+
+/// Its admin API and HTTP bridge are on loopback, in clear text. All of its devices share one key.
 pub(super) struct Rig {
     pub(super) gateway: Arc<Gateway>,
     pub(super) clock: Clock,
@@ -29,6 +31,13 @@ pub(super) struct Rig {
     pub(super) key: DeviceKey,
     bridge: Admin,
     folder: tempfile::TempDir,
+    options: Options,
+}
+
+/// What `weirgate backup` takes of a gateway.
+pub(super) struct Backup {
+    topics: SimulatedDisk,
+    registry: tempfile::TempDir,
 }
 
 impl Rig {
@@ -46,16 +55,56 @@ impl Rig {
     }
 
     pub(super) async fn with_options(options: Options) -> Self {
-        let (folder, key) = (tempfile::tempdir().unwrap(), DeviceKey::new_es256().unwrap());
-        let rig = Self::open(folder, SimulatedDisk::default(), Clock::simulated(START), key, options).await;
+        Self::on_new(SimulatedDisk::default(), options).await
+    }
+
+    pub(super) async fn on_disk_of(bytes: u64) -> Self {
+        Self::on_new(SimulatedDisk::with_capacity(bytes), Options::default()).await
+    }
+
+    pub(super) async fn on_new(disk: SimulatedDisk, options: Options) -> Self {
+        let key = DeviceKey::new_es256().unwrap();
+        let rig = Self::open(tempfile::tempdir().unwrap(), disk, Clock::simulated(START), key, options).await;
         rig.admin.post("projects/farm/locations/local/registries", json!({ "id": "fleet" })).await.unwrap();
         rig
     }
 
     /// Starts again on what a power cut leaves of the topics. Nothing is closed or written first.
     pub(super) async fn after_power_cut(self) -> Self {
-        let (disk, clock) = (self.disk.after_power_cut(1), Clock::simulated(self.unix_now()));
-        Self::open(self.folder, disk, clock, self.key, Options::default()).await
+        let disk = self.disk.after_power_cut(1);
+        self.restart_on(disk).await
+    }
+
+    pub(super) async fn restart_on(self, disk: SimulatedDisk) -> Self {
+        let clock = Clock::simulated(self.unix_now());
+        Self::open(self.folder, disk, clock, self.key, self.options).await
+    }
+
+    pub(super) async fn back_up(&self) -> Backup {
+        let topics = SimulatedDisk::default();
+        back_up(Arc::new(self.disk.clone()), |name, bytes| topics.create(name)?.write_at(bytes, 0)).unwrap();
+        let registry = tempfile::tempdir().unwrap();
+        Store::copy_sqlite(&self.registry(), &registry.path().join(REGISTRY_FILE)).await.unwrap();
+        Backup { topics, registry }
+    }
+
+    /// Starts on a restored copy of `backup`, at the same time of day.
+    pub(super) async fn restore(self, backup: &Backup) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let disk = backup.topics.after_kill();
+        let storage = Storage { registry: folder.path().join(REGISTRY_FILE), topics: Arc::new(disk.clone()) };
+        std::fs::copy(backup.registry.path().join(REGISTRY_FILE), &storage.registry).unwrap();
+        storage.mark_restored().await.unwrap();
+        Self { folder, ..self }.restart_on(disk).await
+    }
+
+    pub(super) fn registry(&self) -> PathBuf {
+        self.folder.path().join(REGISTRY_FILE)
+    }
+
+    /// Of the REST and gRPC APIs.
+    pub(super) fn endpoint(&self) -> String {
+        self.admin.request(Method::GET, "").build().unwrap().url().origin().ascii_serialization()
     }
 
     /// Stops cleanly, and leaves its registry and topics in `folder`, as a data folder has them.
@@ -63,7 +112,7 @@ impl Rig {
         self.gateway.close().await.unwrap();
         std::fs::create_dir_all(folder.join("topics")).unwrap();
         std::fs::copy(self.folder.path().join("registry.sqlite"), folder.join("registry.sqlite")).unwrap();
-        for name in self.disk.list().unwrap() {
+        for name in self.disk.list().unwrap().into_iter().filter(|name| name != "spare") {
             let file = self.disk.open(&name).unwrap();
             let mut bytes = vec![0; file.size().unwrap() as usize];
             file.read_at(&mut bytes, 0).unwrap();
@@ -96,22 +145,29 @@ impl Rig {
         key: DeviceKey,
         options: Options,
     ) -> Self {
-        let store = Store::open_sqlite(&folder.path().join("registry.sqlite")).await.unwrap();
-        let gateway = Gateway::open(store, Arc::new(disk.clone()), clock.clone(), options).await.unwrap();
+        let storage =
+            Storage { registry: folder.path().join("registry.sqlite"), topics: Arc::new(disk.clone()) };
+        let gateway = Gateway::open(storage, clock.clone(), options.clone()).await.unwrap();
         gateway.set_owner_token(OWNER);
         let api = Arc::new(Api::new(gateway.clone(), Default::default()));
         let admin = listen(move |socket, visitor| {
             let api = api.clone();
             async move {
-                let service =
-                    service_fn(|request| async { Ok::<_, Infallible>(api.answer(request, &visitor).await) });
-                let _ = http1::Builder::new().serve_connection(TokioIo::new(socket), service).await;
+                let visitor = Arc::new(visitor);
+                let service = service_fn(|request| {
+                    let api = api.clone();
+                    let visitor = visitor.clone();
+                    async move { Ok::<_, Infallible>(api.answer(request, &visitor).await) }
+                });
+                let _ = auto::Builder::new(TokioExecutor::new())
+                    .serve_connection(TokioIo::new(socket), service)
+                    .await;
             }
         });
         let bridged = gateway.clone();
         let bridge =
             listen(move |socket, visitor| weirgate_http::serve(bridged.clone(), socket, visitor.into()));
-        Self { gateway, clock, disk, admin: admin.await, bridge: bridge.await, key, folder }
+        Self { gateway, clock, disk, admin: admin.await, bridge: bridge.await, key, folder, options }
     }
 
     pub(super) fn unix_now(&self) -> i64 {

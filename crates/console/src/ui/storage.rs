@@ -37,6 +37,8 @@ fn of_disk(health: &Health, is_owner: bool) -> Markup {
             "The disk is full.",
             "Devices are not acknowledged until telemetry is consumed or room is made.",
         )
+    } else if health.disk_is_damaged {
+        (Tone::Bad, "Some messages are damaged on disk.", "They stay in the backlog. Run weirgate check.")
     } else if health.disk_is_low {
         (Tone::Warn, "The disk is running short.", "Consume unread telemetry, or make room.")
     } else {

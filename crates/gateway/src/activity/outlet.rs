@@ -79,7 +79,7 @@ pub(crate) struct Outlet {
     writing: tokio::sync::Mutex<()>,
     pub(crate) dropped: AtomicU64,
     /// Whether the last write failed. Its entries are still in memory, and are tried again.
-    pub(crate) is_failing: AtomicBool,
+    is_failing: AtomicBool,
 }
 
 #[derive(Default)]
@@ -150,8 +150,10 @@ impl Outlet {
         if describe(&mut entry) {
             let folds_until = if cause.is_some() { now.instant + FOLD_FOR } else { now.instant };
             let (project, subject) = (project.to_owned(), subject.to_owned());
-            open.entries
-                .insert(key, Pending { entry, project, subject, history, folds_until, written: None, is_logged: false });
+            open.entries.insert(
+                key,
+                Pending { entry, project, subject, history, folds_until, written: None, is_logged: false },
+            );
             open.counts[history.bound] += 1;
         }
     }
@@ -193,7 +195,8 @@ impl Outlet {
     /// Copies of the entries that differ from what is stored, oldest first. The caller logs the new ones.
     fn changed(&self) -> Vec<(u64, Pending)> {
         let mut changed = Vec::new();
-        for (&key, pending) in self.open.lock().entries.iter_mut().filter(|(_, pending)| pending.is_changed()) {
+        for (&key, pending) in self.open.lock().entries.iter_mut().filter(|(_, pending)| pending.is_changed())
+        {
             changed.push((key, pending.clone()));
             pending.is_logged = true;
         }

@@ -66,7 +66,8 @@ impl Gateway {
             let (registry, now) =
                 (self.registry_for(caller, Permission::CreateDevice, "parent", parent)?, self.clock.now());
             let project = &registry.project;
-            let of_deleted = self.config_version_of_deleted(&format!("{}/devices/{id}", registry.name)).await?;
+            let of_deleted =
+                self.config_version_of_deleted(&format!("{}/devices/{id}", registry.name)).await?;
             let number = self.first_config_version(of_deleted, &config);
             let mut device =
                 new_device(project, id, patch, Version { number, time: now.unix, data: config })?;
@@ -184,7 +185,12 @@ impl Gateway {
             let may_be_held = version > 1 || device.state.lock().status.last_config_send.is_some();
             let remembered = may_be_held.then_some((&*device.name, version));
             self.store
-                .delete_device(device.registry.number, device.num_id, &device_histories(device.num_id), remembered)
+                .delete_device(
+                    device.registry.number,
+                    device.num_id,
+                    &device_histories(device.num_id),
+                    remembered,
+                )
                 .await?;
             device.registry.count_devices(-1);
             self.directory.forget_device(&device);

@@ -110,10 +110,13 @@ impl Gateway {
         }
     }
 
-    /// How long a subscription's unread messages stay.
+    /// A subscription's retention, as Pub/Sub shows it. Its topic's applies instead if that is longer.
     pub fn retention_of(&self, subscription: &Subscription) -> Duration {
-        let asked = subscription.settings().retention;
-        subscription.topic.settings.retention_for(asked, self.options.retention.unread)
+        subscription
+            .settings()
+            .retention
+            .or(subscription.topic.settings.retention)
+            .unwrap_or(self.options.retention.unread)
     }
 
     /// The age of a subscription's oldest unacknowledged message, or zero if it has none.

@@ -66,7 +66,12 @@ pub(crate) struct Lease {
 }
 
 impl Cursor {
-    pub(crate) fn durable(log: Arc<Log>, committer: Arc<Committer>, id: u32, stored: StoredSubscription) -> Arc<Self> {
+    pub(crate) fn durable(
+        log: Arc<Log>,
+        committer: Arc<Committer>,
+        id: u32,
+        stored: StoredSubscription,
+    ) -> Arc<Self> {
         let settings = Arc::new(stored.settings);
         let saved = Saved { revision: 0, settings: settings.clone() };
         Self::new(log, Some(Durable { committer, id, saved: saved.into() }), settings, stored.progress)
@@ -76,7 +81,12 @@ impl Cursor {
         Self::new(log, None, Arc::default(), Progress { next, ..Progress::default() })
     }
 
-    fn new(log: Arc<Log>, durable: Option<Durable>, settings: Arc<SubscriptionSettings>, progress: Progress) -> Arc<Self> {
+    fn new(
+        log: Arc<Log>,
+        durable: Option<Durable>,
+        settings: Arc<SubscriptionSettings>,
+        progress: Progress,
+    ) -> Arc<Self> {
         let unacknowledged: RangeSet<u64> = progress.unacknowledged().collect();
         let mut state = State {
             settings,
@@ -94,7 +104,13 @@ impl Cursor {
         };
         let past = 0..log.synced();
         log.held().gaps(&past).for_each(|deleted| state.forget(deleted));
-        Arc::new(Self { log, durable, state: Mutex::new(state), changed: Notify::new(), position: Default::default() })
+        Arc::new(Self {
+            log,
+            durable,
+            state: Mutex::new(state),
+            changed: Notify::new(),
+            position: Default::default(),
+        })
     }
 
     /// What the manifest knows it by.
@@ -182,7 +198,10 @@ impl Cursor {
                 let subscription = StoredSubscription { settings: (*state.settings).clone(), progress };
                 Change::PutSubscription { topic, id: *id, subscription }
             };
-            (Saved { revision: state.revision, settings: state.settings.clone() }, committer.commit(vec![change]))
+            (
+                Saved { revision: state.revision, settings: state.settings.clone() },
+                committer.commit(vec![change]),
+            )
         };
         committed.await?;
         *saved = written;

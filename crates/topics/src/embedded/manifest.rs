@@ -66,17 +66,46 @@ pub(crate) struct Progress {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Change {
-    AddTopic { topic: u32, settings: TopicSettings },
-    SetTopic { topic: u32, settings: TopicSettings, deleted: bool },
-    RemoveTopic { topic: u32 },
+    AddTopic {
+        topic: u32,
+        settings: TopicSettings,
+    },
+    SetTopic {
+        topic: u32,
+        settings: TopicSettings,
+        deleted: bool,
+    },
+    RemoveTopic {
+        topic: u32,
+    },
     /// Adds a segment at the end, or replaces the last one if that has the same first number.
-    PutSegment { topic: u32, segment: Segment },
+    PutSegment {
+        topic: u32,
+        segment: Segment,
+    },
     /// Removes the segments whose messages all have lower numbers.
-    RemoveSegments { topic: u32, below: u64 },
-    PutSubscription { topic: u32, id: u32, subscription: StoredSubscription },
-    SetProgress { topic: u32, id: u32, progress: Progress },
-    RemoveSubscription { topic: u32, id: u32 },
-    SetNote { name: String, value: u64 },
+    RemoveSegments {
+        topic: u32,
+        below: u64,
+    },
+    PutSubscription {
+        topic: u32,
+        id: u32,
+        subscription: StoredSubscription,
+    },
+    SetProgress {
+        topic: u32,
+        id: u32,
+        progress: Progress,
+    },
+    RemoveSubscription {
+        topic: u32,
+        id: u32,
+    },
+    SetNote {
+        name: String,
+        value: u64,
+    },
 }
 
 impl Manifest {
@@ -161,6 +190,7 @@ impl Progress {
 
 /// How many of the numbers in `within` are in `set`.
 pub(crate) fn count_within(set: &RangeSet<u64>, within: &Range<u64>) -> u64 {
-    let overlap = |range: &Range<u64>| range.end.min(within.end).saturating_sub(range.start.max(within.start));
+    let overlap =
+        |range: &Range<u64>| range.end.min(within.end).saturating_sub(range.start.max(within.start));
     set.overlapping(within).map(overlap).sum()
 }

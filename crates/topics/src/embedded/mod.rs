@@ -24,7 +24,8 @@ use self::retention::Trim;
 use self::running::RunningTime;
 use crate::catalogue::Names;
 use crate::{
-    Budget, Disk, Error, Subscription, SubscriptionSettings, Topic, TopicSettings, Uptime, blocking, random_id,
+    Budget, Disk, Error, Subscription, SubscriptionSettings, Topic, TopicSettings, Uptime, blocking,
+    random_id,
 };
 
 pub(crate) struct Store {
@@ -37,7 +38,12 @@ pub(crate) struct Store {
 
 impl Store {
     /// Makes good what the last stop left undone, and adds all that the folder holds to `names`. Blocks.
-    pub(crate) fn open(inspection: Inspection, budget: Arc<Budget>, uptime: Uptime, names: Arc<Names>) -> Result<Self, Error> {
+    pub(crate) fn open(
+        inspection: Inspection,
+        budget: Arc<Budget>,
+        uptime: Uptime,
+        names: Arc<Names>,
+    ) -> Result<Self, Error> {
         let disk = inspection.disk();
         let manifest = inspection.recover()?;
         let running = RunningTime::resume(manifest.running, uptime);
@@ -68,7 +74,8 @@ impl Store {
     }
 
     pub(crate) async fn mark_deleted(&self, topic: &Topic) -> Result<(), Error> {
-        let change = Change::SetTopic { topic: topic.batches.id, settings: topic.settings.clone(), deleted: true };
+        let change =
+            Change::SetTopic { topic: topic.batches.id, settings: topic.settings.clone(), deleted: true };
         self.committer.commit(vec![change]).await
     }
 

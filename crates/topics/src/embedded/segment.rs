@@ -159,7 +159,15 @@ impl<'a> Scanner<'a> {
         read_size: usize,
     ) -> io::Result<Self> {
         let end = segment.size.min(file.size()?);
-        Ok(Self { file: Some(file), topic, id_offset: segment.id_offset, buffer: Bytes::new(), offset, end, read_size })
+        Ok(Self {
+            file: Some(file),
+            topic,
+            id_offset: segment.id_offset,
+            buffer: Bytes::new(),
+            offset,
+            end,
+            read_size,
+        })
     }
 
     /// Over a whole file that is in memory.

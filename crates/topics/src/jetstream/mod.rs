@@ -30,7 +30,9 @@ pub(crate) use self::stream::Stream;
 use crate::batches::Batches;
 use crate::catalogue::Names;
 use crate::topic::Home;
-use crate::{Budget, Error, Retention, Subscription, Topic, TopicSettings, random_id, random_id_offset, versioned};
+use crate::{
+    Budget, Error, Retention, Subscription, Topic, TopicSettings, random_id, random_id_offset, versioned,
+};
 
 /// The id of the stream that takes nothing but probes. A topic's id is odd.
 const PROBES: u32 = 0;

@@ -56,7 +56,13 @@ pub(super) struct Publisher {
     inbox: Option<(Subject, Subscriber)>,
 }
 
-pub(super) fn encode(id: u64, kept_time: UnixMicros, attributes: &[u8], payload: &[u8], out: &mut BytesMut) -> Bytes {
+pub(super) fn encode(
+    id: u64,
+    kept_time: UnixMicros,
+    attributes: &[u8],
+    payload: &[u8],
+    out: &mut BytesMut,
+) -> Bytes {
     out.put_u8(VERSION);
     out.put_u64_le(id);
     out.put_i64_le(kept_time);
@@ -232,8 +238,11 @@ impl Publisher {
             let mut buffer = BytesMut::with_capacity(WINDOW_BYTES.min(records.len()));
             let mut window = Vec::new();
             let mut end = 0;
-            while let Some(header) = Header::parse(self.stream.id, &records[end..]).filter(|_| end < WINDOW_BYTES) {
-                let (attributes, payload) = records[end + record::HEADER..end + header.size].split_at(header.attributes);
+            while let Some(header) =
+                Header::parse(self.stream.id, &records[end..]).filter(|_| end < WINDOW_BYTES)
+            {
+                let (attributes, payload) =
+                    records[end + record::HEADER..end + header.size].split_at(header.attributes);
                 window.push(encode(id_offset + header.number, 0, attributes, payload, &mut buffer));
                 end += header.size;
             }

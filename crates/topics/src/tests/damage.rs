@@ -52,7 +52,10 @@ async fn any_file_that_is_missing_short_or_altered_is_named_and_costs_no_message
                 let findings = inspect(&disk, Depth::Start).findings().to_vec();
                 // Much of a journal in use holds nothing.
                 let may_be_harmless = was_killed && name.starts_with("journal") && damaged == Some(&altered);
-                assert!(may_be_harmless || findings.iter().any(|it| it.file.ends_with(&name)), "{name}: {findings:?}");
+                assert!(
+                    may_be_harmless || findings.iter().any(|it| it.file.ends_with(&name)),
+                    "{name}: {findings:?}"
+                );
 
                 let (delivered, was_refused) = open_or_repair(disk).await;
                 assert!(was_refused || delivered == list(0..41), "{name}: {delivered:?}");
@@ -72,7 +75,8 @@ async fn a_flipped_bit_anywhere_in_a_segment_costs_at_most_its_own_message() {
         bytes[offset] ^= 0x10;
         replace(&disk, &name, &bytes);
 
-        let record = (offset as u64).checked_sub(embedded::segment::HEADER).map(|offset| offset / (32 + 13 + 200));
+        let record =
+            (offset as u64).checked_sub(embedded::segment::HEADER).map(|offset| offset / (32 + 13 + 200));
         let expected: Vec<u64> = (0..41).filter(|&value| Some(value) != record).collect();
         assert_eq!(open_or_repair(disk).await, (expected, record.is_some()), "offset {offset}");
     }
@@ -82,7 +86,10 @@ async fn a_flipped_bit_anywhere_in_a_segment_costs_at_most_its_own_message() {
 async fn damage_to_a_synced_frame_is_told_from_a_torn_one() {
     let store = Fixture::new().await;
     store.subscription("s").await.unwrap();
-    let name = embedded::journal::NAMES.into_iter().find(|name| contents(&store.disk, name)[0..8] != [0; 8]).unwrap();
+    let name = embedded::journal::NAMES
+        .into_iter()
+        .find(|name| contents(&store.disk, name)[0..8] != [0; 8])
+        .unwrap();
     for frame in [0, 512] {
         let disk = store.disk.after_kill();
         let mut bytes = contents(&disk, name);
@@ -145,7 +152,10 @@ async fn no_backup_is_made_of_a_folder_with_a_loss() {
     let name = segment_files(&disk).remove(1);
     disk.remove(&name).unwrap();
     let error = back_up(Arc::new(disk), |_, _| Ok(())).unwrap_err().to_string();
-    assert!(error.starts_with(&format!("topics/{name} is missing: 17 messages of t cannot be read")), "{error}");
+    assert!(
+        error.starts_with(&format!("topics/{name} is missing: 17 messages of t cannot be read")),
+        "{error}"
+    );
 }
 
 #[tokio::test]

@@ -82,7 +82,8 @@ async fn a_deleted_topic_is_kept_until_its_last_subscription_goes() {
     assert_eq!(segment_files(&store.disk), [""; 0]);
 
     let payload = format!("{:0200}", 2);
-    let holds_it = |name: &String| contents(&store.disk, name).windows(200).any(|it| it == payload.as_bytes());
+    let holds_it =
+        |name: &String| contents(&store.disk, name).windows(200).any(|it| it == payload.as_bytes());
     assert!(store.disk.list().unwrap().iter().any(holds_it));
     store.tidy_at(63 * SECOND, Retention::default()).await;
     assert!(!store.disk.list().unwrap().iter().any(holds_it));
@@ -102,7 +103,13 @@ async fn seek_goes_by_each_message_when_the_clock_has_jumped() {
     let store = Fixture::new().await;
     let year = 365 * 86_400 * SECOND;
     for value in 0..60 {
-        let jump = if (20..23).contains(&value) { year } else if value == 50 { -year } else { 0 };
+        let jump = if (20..23).contains(&value) {
+            year
+        } else if value == 50 {
+            -year
+        } else {
+            0
+        };
         store.append(value, value as i64 * SECOND + jump).await;
     }
     store.subscription("s").await.unwrap().seek(40 * SECOND).await.unwrap();

@@ -48,7 +48,11 @@ impl Schedule {
                 }
                 23..26 => {
                     let caps = if self.random.bool() { vec![(String::new(), 0)] } else { vec![] };
-                    store.topics.tidy(Retention { read_bytes: 0, ..Retention::default() }, caps).await.ok()?;
+                    store
+                        .topics
+                        .tidy(Retention { read_bytes: 0, ..Retention::default() }, caps)
+                        .await
+                        .ok()?;
                 }
                 26..29 => self.make_and_delete_a_topic(&store).await?,
                 29..31 => self.append_through_a_failure(&store, &subscriptions).await?,
@@ -72,8 +76,14 @@ impl Schedule {
         receipts
     }
 
-    async fn finish_appending(&mut self, receipts: Vec<(usize, u64, Receipt)>, patience: Duration) -> Option<()> {
-        let wait = |(topic, value, receipt)| async move { tokio::time::timeout(patience, receipt).await.map(|()| (topic, value)) };
+    async fn finish_appending(
+        &mut self,
+        receipts: Vec<(usize, u64, Receipt)>,
+        patience: Duration,
+    ) -> Option<()> {
+        let wait = |(topic, value, receipt)| async move {
+            tokio::time::timeout(patience, receipt).await.map(|()| (topic, value))
+        };
         let outcomes: Vec<Result<(usize, u64), _>> = join_all(receipts.into_iter().map(wait)).await;
         for &(topic, value) in outcomes.iter().flatten() {
             self.promises[topic].stored.insert(value);
@@ -87,7 +97,11 @@ impl Schedule {
     }
 
     /// The disk fails for a moment, and the process goes on.
-    async fn append_through_a_failure(&mut self, store: &Fixture, subscriptions: &[Arc<Subscription>]) -> Option<()> {
+    async fn append_through_a_failure(
+        &mut self,
+        store: &Fixture,
+        subscriptions: &[Arc<Subscription>],
+    ) -> Option<()> {
         store.disk.drop_what_fails_to_sync(true);
         store.disk.fail_after(Some(self.random.u64(..8)));
         let receipts = self.start_appending(subscriptions);
@@ -101,7 +115,8 @@ impl Schedule {
     }
 
     async fn consume(&mut self, topic: usize, subscription: &Arc<Subscription>) -> Option<()> {
-        let terms = Terms { max_messages: self.random.usize(1..40), max_bytes: usize::MAX, lease: Some(LEASE) };
+        let terms =
+            Terms { max_messages: self.random.usize(1..40), max_bytes: usize::MAX, lease: Some(LEASE) };
         let mut taken = Consumer::new(subscription.clone(), terms).take().await.ok()?;
         let promises = &mut self.promises[topic];
         assert!(values(&taken).iter().all(|value| !promises.settled.contains(value)), "seed {}", self.seed);
@@ -134,9 +149,14 @@ impl Schedule {
             assert!(found.is_sorted_by(|a, b| a < b), "seed {seed}: out of order");
             let mut owed = promises.stored.difference(&promises.released);
             assert_eq!(owed.find(|value| !found.contains(value)), None, "seed {seed}: lost");
-            assert_eq!(found.iter().find(|value| promises.settled.contains(value)), None, "seed {seed}: came again");
+            assert_eq!(
+                found.iter().find(|value| promises.settled.contains(value)),
+                None,
+                "seed {seed}: came again"
+            );
         }
-        let findings = Inspection::of(Arc::new(store.close().await), Depth::Full).unwrap().findings().to_vec();
+        let findings =
+            Inspection::of(Arc::new(store.close().await), Depth::Full).unwrap().findings().to_vec();
         assert_eq!(findings, [], "seed {seed}");
     }
 }
@@ -145,7 +165,12 @@ async fn subscribe(store: &Fixture, name: &str) -> Result<Arc<Subscription>, Err
     let topic = topic_or_new(&store.topics, name).await?;
     match store.topics.subscription(name) {
         Some(subscription) => Ok(subscription),
-        None => store.topics.create_subscription(&topic, SubscriptionSettings { name: name.into(), ..Default::default() }).await,
+        None => {
+            store
+                .topics
+                .create_subscription(&topic, SubscriptionSettings { name: name.into(), ..Default::default() })
+                .await
+        }
     }
 }
 
@@ -157,14 +182,19 @@ fn runtime() -> tokio::runtime::Runtime {
 fn nothing_acknowledged_is_lost_in_a_power_cut() {
     let schedules = std::env::var("POWER_CUT_SCHEDULES").map_or(400, |count| count.parse().unwrap());
     for seed in 0..schedules {
-        let mut schedule = Schedule { seed, random: fastrand::Rng::with_seed(seed), promises: Default::default() };
+        let mut schedule =
+            Schedule { seed, random: fastrand::Rng::with_seed(seed), promises: Default::default() };
         let mut disk = SimulatedDisk::default();
         for _ in 0..8 {
             let most = [20, 20, 120][schedule.random.usize(..3)];
             disk.fail_after(Some(schedule.random.u64(..most)));
             runtime().block_on(schedule.run(disk.clone()));
             // A process can also die and leave the kernel's cache to a later power cut.
-            disk = if schedule.random.bool() { disk.after_kill() } else { disk.after_power_cut(schedule.random.u64(..)) };
+            disk = if schedule.random.bool() {
+                disk.after_kill()
+            } else {
+                disk.after_power_cut(schedule.random.u64(..))
+            };
         }
         runtime().block_on(schedule.check(disk.after_power_cut(seed)));
     }

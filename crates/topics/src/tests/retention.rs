@@ -72,8 +72,7 @@ async fn a_short_disk_names_the_largest_backlog_and_loses_only_what_was_read() {
 async fn a_cap_holds_until_its_messages_are_read() {
     let store = Fixture::new().await;
     store.store(0..10).await;
-    let tidy =
-        || store.topics.tidy(Retention::default(), vec![("t".into(), 1_000), ("other".into(), 1_000)]);
+    let tidy = || store.topics.tidy(Retention::default(), vec![("t".into(), 1_000), ("other".into(), 1_000)]);
     assert_eq!(tidy().await.unwrap().over_cap, ["t"]);
     store.drain("s").await;
     assert!(tidy().await.unwrap().over_cap.is_empty());

@@ -1,5 +1,7 @@
 //! What becomes of the messages that only MQTT sessions have consumed.
 
+use weirgate_gateway::topics::Disk as _;
+
 use super::*;
 
 #[tokio::test]
@@ -19,9 +21,10 @@ async fn they_are_kept_for_the_first_pubsub_subscription_and_not_for_the_second(
 
 #[tokio::test]
 async fn they_count_as_read_so_a_topic_with_only_mqtt_sessions_never_fills_the_disk() {
-    const CAPACITY: u64 = 4 << 20;
+    const ROOM: u64 = 4 << 20;
     let scene = Scene::start().await;
-    scene.rig.disk.set_capacity(CAPACITY);
+    // Beyond the reserve, which is a tenth of the disk.
+    scene.rig.disk.leave_free(Some(scene.rig.disk.space().unwrap().total / 10 + ROOM));
     let mut wire = scene.connect().await;
     subscribe(&mut wire, ALARMS, 1).await;
     wire.pass(SECOND * 60);
@@ -33,5 +36,5 @@ async fn they_count_as_read_so_a_topic_with_only_mqtt_sessions_never_fills_the_d
         scene.rig.gateway.tidy_topics().await.unwrap();
         assert!(!scene.rig.gateway.health().disk_is_full);
     }
-    assert!(scene.topic.stored_bytes() < CAPACITY);
+    assert!(scene.topic.stored_bytes() < ROOM);
 }

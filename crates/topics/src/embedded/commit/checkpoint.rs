@@ -50,7 +50,8 @@ impl Checkpoints {
         let checkpoint = Arc::new(Mutex::new(checkpoint));
         self.unfinished = Some(checkpoint.clone());
         // Without a thread, `finish` runs it.
-        self.thread = std::thread::Builder::new().name("checkpoint".into()).spawn(move || checkpoint.lock().run()).ok();
+        self.thread =
+            std::thread::Builder::new().name("checkpoint".into()).spawn(move || checkpoint.lock().run()).ok();
     }
 
     /// Waits for the last one, or tries it again if it failed. `manifest` gets the stamps that it took.
@@ -127,7 +128,8 @@ impl Checkpoint {
 
 impl Stamp {
     fn note_in(&self, manifest: &mut Manifest) {
-        if let Some(segment) = manifest.segment_mut(self.topic, self.first).filter(|it| it.size == self.size) {
+        if let Some(segment) = manifest.segment_mut(self.topic, self.first).filter(|it| it.size == self.size)
+        {
             segment.stamp = Some(self.stamp);
         }
     }

@@ -81,7 +81,9 @@ impl Committer {
     /// Queues a note that nobody waits for, in place of any earlier one of that name.
     pub(crate) fn set_note(&self, name: &str, value: u64) {
         let mut queue = self.queue.lock();
-        queue.changes.retain(|change| !matches!(change, Change::SetNote { name: other, .. } if other == name));
+        queue
+            .changes
+            .retain(|change| !matches!(change, Change::SetNote { name: other, .. } if other == name));
         queue.changes.push(Change::SetNote { name: name.to_owned(), value });
         drop(queue);
         self.has_work.notify_one();

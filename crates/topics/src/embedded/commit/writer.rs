@@ -79,12 +79,17 @@ impl Writer {
     /// A batch that fails holds up neither the others nor the changes.
     pub(super) fn write(&mut self, batches: &mut [(Arc<Log>, Batch)], changes: Vec<Change>) -> Written {
         let is_alone = batches.len() == 1 && changes.is_empty();
-        let most_journaled = if is_alone { LARGE_BATCH.min(self.journal_bytes() / 4) } else { self.journal_bytes() / 4 };
+        let most_journaled =
+            if is_alone { LARGE_BATCH.min(self.journal_bytes() / 4) } else { self.journal_bytes() / 4 };
         let is_journaled = |batch: &Batch| batch.records.len() <= most_journaled;
-        let frame_bytes = |batch: &Batch| JSON_PER_BATCH + if is_journaled(batch) { batch.records.len() } else { 0 };
+        let frame_bytes =
+            |batch: &Batch| JSON_PER_BATCH + if is_journaled(batch) { batch.records.len() } else { 0 };
         let bytes = batches.iter().map(|(_, batch)| frame_bytes(batch)).sum();
         if let Err(error) = self.make_room(bytes, &changes) {
-            return Written { batches: batches.iter().map(|_| Err(copy(&error))).collect(), changes: Err(error) };
+            return Written {
+                batches: batches.iter().map(|_| Err(copy(&error))).collect(),
+                changes: Err(error),
+            };
         }
 
         let mut outcomes = Vec::new();
@@ -96,7 +101,12 @@ impl Writer {
             if let Ok(Extension { segment, offset, .. }) = &outcome {
                 if is_journaled(batch) {
                     let first = segment.numbers.start;
-                    entry.appends.push(Append { topic: log.id, first, offset: *offset, length: batch.records.len() });
+                    entry.appends.push(Append {
+                        topic: log.id,
+                        first,
+                        offset: *offset,
+                        length: batch.records.len(),
+                    });
                     entry.changes.push(Change::PutSegment { topic: log.id, segment: segment.clone() });
                     data.push(&batch.records);
                     journaled.push(outcomes.len());
@@ -146,7 +156,8 @@ impl Writer {
         let last = self.manifest.topics.get(&log.id).and_then(|topic| topic.segments.back());
         let last = last.filter(|last| log.may_extend(last, now, self.manifest.journal_bytes));
         let is_new = last.is_none();
-        let mut segment = last.cloned().unwrap_or_else(|| Segment::new(batch.numbers.start, log.batches.id_offset, now));
+        let mut segment =
+            last.cloned().unwrap_or_else(|| Segment::new(batch.numbers.start, log.batches.id_offset, now));
 
         let offset = segment.size;
         let mut marks: Vec<Mark> = Vec::new();
@@ -237,13 +248,15 @@ impl Writer {
         if let Some(removed_from) = removed_from {
             // A file that is still open keeps its room on the disk.
             let stored = self.manifest.topics.get(&removed_from);
-            let oldest = stored.and_then(|topic| topic.segments.front()).map_or(u64::MAX, |it| it.numbers.start);
+            let oldest =
+                stored.and_then(|topic| topic.segments.front()).map_or(u64::MAX, |it| it.numbers.start);
             self.open_segments.retain(|&(topic, first), _| topic != removed_from || first >= oldest);
         }
     }
 
     fn append_provisionally(&mut self) {
-        let entry = Entry { running: self.manifest.running, changes: self.unjournaled.clone(), appends: Vec::new() };
+        let entry =
+            Entry { running: self.manifest.running, changes: self.unjournaled.clone(), appends: Vec::new() };
         if let Some(journal) = &mut self.journal {
             journal.append_provisionally(&entry);
         }

@@ -31,7 +31,11 @@ pub(super) fn is_document(name: &str) -> bool {
 }
 
 /// The segments' sizes and times are left for their inspection to find. All count as stored just now.
-pub(super) fn read(disk: &dyn Disk, names: &[String], findings: &mut Vec<Finding>) -> Result<Manifest, Error> {
+pub(super) fn read(
+    disk: &dyn Disk,
+    names: &[String],
+    findings: &mut Vec<Finding>,
+) -> Result<Manifest, Error> {
     let mut manifest = Manifest::default();
     for (name, id) in names.iter().filter_map(|name| Some((name, topic_id(name)?))) {
         if let Some(TopicFile { settings, deleted }) = read_document(disk, name, findings)? {
@@ -42,11 +46,16 @@ pub(super) fn read(disk: &dyn Disk, names: &[String], findings: &mut Vec<Finding
     let mut segments: Vec<_> = names.iter().filter_map(|name| segment::parse_file_name(name)).collect();
     segments.sort_unstable();
     let of_subscriptions = names.iter().filter_map(|name| subscription_ids(name));
-    let mut used: Vec<u32> = segments.iter().map(|(topic, _)| *topic).chain(of_subscriptions.map(|(topic, _)| topic)).collect();
+    let mut used: Vec<u32> =
+        segments.iter().map(|(topic, _)| *topic).chain(of_subscriptions.map(|(topic, _)| topic)).collect();
     used.sort_unstable();
     used.dedup();
     for name in used.iter().map(|id| format!("{id:08x}.topic")).filter(|name| !names.contains(name)) {
-        findings.push(Finding::in_topics(&name, Severity::Loss, "is missing. A repair saves its messages but no subscription"));
+        findings.push(Finding::in_topics(
+            &name,
+            Severity::Loss,
+            "is missing. A repair saves its messages but no subscription",
+        ));
     }
 
     for (name, (topic, id)) in names.iter().filter_map(|name| Some((name, subscription_ids(name)?))) {
@@ -68,11 +77,19 @@ pub(super) fn read(disk: &dyn Disk, names: &[String], findings: &mut Vec<Finding
     Ok(manifest)
 }
 
-fn read_document<T: DeserializeOwned>(disk: &dyn Disk, name: &str, findings: &mut Vec<Finding>) -> Result<Option<T>, Error> {
+fn read_document<T: DeserializeOwned>(
+    disk: &dyn Disk,
+    name: &str,
+    findings: &mut Vec<Finding>,
+) -> Result<Option<T>, Error> {
     let Some(json) = read_if_present(disk, name)? else { return Ok(None) };
     match versioned::read(name, &json) {
         Err(Error::Damaged { cause, .. }) => {
-            findings.push(Finding::in_topics(name, Severity::Loss, format!("is short or altered ({cause}). A repair gives it up")));
+            findings.push(Finding::in_topics(
+                name,
+                Severity::Loss,
+                format!("is short or altered ({cause}). A repair gives it up"),
+            ));
             Ok(None)
         }
         read => read.map(Some),

@@ -105,7 +105,11 @@ impl Inspection {
     fn visiting(disk: Arc<dyn Disk>, depth: Depth, visit: &mut Visit<'_>) -> Result<Self, Error> {
         // Listed first, so that the state knows the topic of every segment here.
         let names = disk.list()?;
-        let state = if depth == Depth::Live { State::read_live(&*disk, &names)? } else { State::read(&*disk, &names)? };
+        let state = if depth == Depth::Live {
+            State::read_live(&*disk, &names)?
+        } else {
+            State::read(&*disk, &names)?
+        };
         let leftovers = names.iter().filter(|name| format_1::is_document(name)).cloned().collect();
         let mut inspection = Self { disk, state, unsettled: Vec::new(), leftovers };
 
@@ -126,7 +130,8 @@ impl Inspection {
                 inspection.leftovers.extend(files.iter().map(|&first| segment::file_name(id, first)));
                 continue;
             }
-            SegmentCheck { inspection: &mut inspection, id, topic: &mut topic, trusts_stamps, visit }.run(&files)?;
+            SegmentCheck { inspection: &mut inspection, id, topic: &mut topic, trusts_stamps, visit }
+                .run(&files)?;
             if !topic.settings.name.is_empty() {
                 inspection.state.manifest.topics.insert(id, topic);
             }
@@ -140,7 +145,8 @@ impl Inspection {
     /// Stands in for a topic whose settings are lost. It gets its name from its first intact message.
     fn adopt_topic(&mut self, id: u32, firsts: &BTreeSet<u64>) -> StoredTopic {
         let first = firsts.first().copied().unwrap_or(1);
-        let problem = format!("belongs to no known topic. A repair puts its messages in the topic recovered-{id:08x}");
+        let problem =
+            format!("belongs to no known topic. A repair puts its messages in the topic recovered-{id:08x}");
         self.state.findings.push(Finding::in_topics(&segment::file_name(id, first), Severity::Loss, problem));
         StoredTopic { next: first, ..StoredTopic::new(TopicSettings::default()) }
     }
@@ -185,7 +191,11 @@ pub fn back_up(disk: Arc<dyn Disk>, mut add: impl FnMut(&str, &[u8]) -> io::Resu
     manifest.is_closed = false;
     manifest.notes.clear();
     manifest.skip_internal_numbers();
-    manifest.topics.values_mut().flat_map(|topic| &mut topic.segments).for_each(|segment| segment.stamp = None);
+    manifest
+        .topics
+        .values_mut()
+        .flat_map(|topic| &mut topic.segments)
+        .for_each(|segment| segment.stamp = None);
     let contents = manifest_file::encode(&serde_json::to_vec(&manifest).map_err(io::Error::from)?, 0);
     for name in manifest_file::NAMES {
         add(name, &contents)?;

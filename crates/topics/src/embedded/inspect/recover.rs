@@ -76,7 +76,8 @@ impl Inspection {
             appends.push((tail.start, bytes.into()));
         }
         let mut header = [0; segment::HEADER as usize];
-        let has_header = file.read_at(&mut header, 0).is_ok() && segment::read_header(&header, &name)? == Some(segment.id_offset);
+        let has_header = file.read_at(&mut header, 0).is_ok()
+            && segment::read_header(&header, &name)? == Some(segment.id_offset);
         // These are written even where the file seems to hold them. After a failed sync, the kernel shows
         // bytes that it will never write.
         if !has_header || !appends.is_empty() {

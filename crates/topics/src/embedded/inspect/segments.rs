@@ -53,17 +53,26 @@ impl SegmentCheck<'_, '_> {
         let listed = segments.len();
         let last_listed = segments.back().map(|last| last.numbers.start);
         for &first in files.range(self.topic.next..).filter(|&&first| Some(first) != last_listed) {
-            segments.push_back(Segment::new(first, random_id_offset()?, self.inspection.state.manifest.running));
+            segments.push_back(Segment::new(
+                first,
+                random_id_offset()?,
+                self.inspection.state.manifest.running,
+            ));
         }
 
         for (index, segment) in segments.iter().enumerate() {
             let is_listed = index < listed;
             if !is_listed && segment.numbers.start > self.topic.next {
-                let problem = format!("follows {} messages that are missing", segment.numbers.start - self.topic.next);
+                let problem =
+                    format!("follows {} messages that are missing", segment.numbers.start - self.topic.next);
                 self.note(segment, Severity::Loss, problem);
             }
             let limit = segments.get(index + 1).map_or(u64::MAX, |next| next.numbers.start);
-            let checked = if self.is_known_whole(segment)? { segment.clone() } else { self.check(segment, is_listed, limit)? };
+            let checked = if self.is_known_whole(segment)? {
+                segment.clone()
+            } else {
+                self.check(segment, is_listed, limit)?
+            };
             self.topic.next = self.topic.next.max(checked.numbers.end);
             if checked.count() > 0 {
                 self.topic.segments.push_back(checked);
@@ -78,7 +87,9 @@ impl SegmentCheck<'_, '_> {
         if !self.trusts_stamps || segment.stamp.is_none() {
             return Ok(false);
         }
-        let Some(file) = open_if_present(&*self.inspection.disk, &self.name(segment))? else { return Ok(false) };
+        let Some(file) = open_if_present(&*self.inspection.disk, &self.name(segment))? else {
+            return Ok(false);
+        };
         Ok(file.size()? == segment.size && Some(file.stamp()?) == segment.stamp)
     }
 
@@ -97,20 +108,31 @@ impl SegmentCheck<'_, '_> {
         if !scan.damaged.is_empty() {
             self.note_damage(recorded, &contents, &scan.damaged);
         } else if contents.was_filled_in {
-            let problem = format!("{}. The journal holds what it lacks, so nothing is lost", fault(recorded, &contents));
+            let problem = format!(
+                "{}. The journal holds what it lacks, so nothing is lost",
+                fault(recorded, &contents)
+            );
             self.note(recorded, Severity::Recoverable, problem);
         } else if !has_header && is_listed && segment.count() > 0 {
-            self.note(recorded, Severity::Recoverable, "has an altered header. Its messages are intact".into());
+            self.note(
+                recorded,
+                Severity::Recoverable,
+                "has an altered header. Its messages are intact".into(),
+            );
         } else if scan.has_stray_bytes {
-            self.note(recorded, Severity::Interrupted, "ends in a write that was cut short, or in other stray bytes".into());
+            self.note(
+                recorded,
+                Severity::Interrupted,
+                "ends in a write that was cut short, or in other stray bytes".into(),
+            );
         }
         let lost = recorded.lost.iter().chain(scan.damaged.iter()).chain(scan.torn.iter());
         segment.lost = lost.cloned().collect::<RangeSet<u64>>().into_iter().collect();
 
         if segment.count() > 0 {
             let has_grown = segment.numbers.end > recorded.numbers.end;
-let tail = if has_grown { recorded.size..segment.size } else { 0..0 };
-self.inspection.unsettled.push(Unsettled { topic: self.id, first: segment.numbers.start, tail });
+            let tail = if has_grown { recorded.size..segment.size } else { 0..0 };
+            self.inspection.unsettled.push(Unsettled { topic: self.id, first: segment.numbers.start, tail });
             let mut bytes = Vec::from(contents.bytes);
             bytes.truncate(segment.size as usize);
             bytes[..segment::HEADER as usize].copy_from_slice(&segment::header(segment.id_offset));
@@ -124,7 +146,9 @@ self.inspection.unsettled.push(Unsettled { topic: self.id, first: segment.number
         let size_on_disk = file.as_ref().map(|bytes| bytes.len() as u64);
         let mut bytes = file.unwrap_or_default();
         let mut was_filled_in = false;
-        for (offset, data) in self.inspection.state.appends.get(&(self.id, segment.numbers.start)).into_iter().flatten() {
+        for (offset, data) in
+            self.inspection.state.appends.get(&(self.id, segment.numbers.start)).into_iter().flatten()
+        {
             let span = *offset as usize..*offset as usize + data.len();
             if bytes.get(span.clone()) != Some(data) {
                 was_filled_in = true;
@@ -163,7 +187,8 @@ self.inspection.unsettled.push(Unsettled { topic: self.id, first: segment.number
         }
         insert(&mut scan.damaged, expected..stored_end);
         segment.lost.iter().for_each(|given_up| scan.damaged.remove(given_up.clone()));
-        scan.has_stray_bytes = !scan.torn.is_empty() || !is_zero(bytes.get(segment.size as usize..).unwrap_or_default());
+        scan.has_stray_bytes =
+            !scan.torn.is_empty() || !is_zero(bytes.get(segment.size as usize..).unwrap_or_default());
         if expected > stored_end {
             segment.numbers.end = expected;
             segment.written = self.inspection.state.manifest.running;
@@ -177,10 +202,14 @@ self.inspection.unsettled.push(Unsettled { topic: self.id, first: segment.number
         let unread: u64 = damaged.iter().map(|range| count_within(&waited_for, range)).sum();
         let (severity, outlook) = match unread {
             0 => (Severity::Recoverable, "Every subscription had acknowledged them".into()),
-            _ => (Severity::Loss, format!("{unread} of them had not been read. A repair keeps all the others")),
+            _ => {
+                (Severity::Loss, format!("{unread} of them had not been read. A repair keeps all the others"))
+            }
         };
-        let topic = if self.topic.settings.internal { "the log of device states" } else { &self.topic.settings.name };
-        let problem = format!("{}: {count} messages of {topic} cannot be read. {outlook}", fault(recorded, contents));
+        let topic =
+            if self.topic.settings.internal { "the log of device states" } else { &self.topic.settings.name };
+        let problem =
+            format!("{}: {count} messages of {topic} cannot be read. {outlook}", fault(recorded, contents));
         self.note(recorded, severity, problem);
     }
 

@@ -55,7 +55,9 @@ impl State {
                 state => state?,
             };
             let is_sound = state.findings.iter().all(|finding| finding.severity == Severity::Interrupted);
-            if (is_sound || is_final) && Self::read_manifest(disk)?.manifest.generation == state.manifest.generation {
+            if (is_sound || is_final)
+                && Self::read_manifest(disk)?.manifest.generation == state.manifest.generation
+            {
                 return Ok(state);
             }
         }
@@ -79,7 +81,9 @@ impl State {
         }
         let (severity, outlook) = match state.whole_copy {
             Some(_) => (Severity::Recoverable, "Its other copy is whole, so nothing is lost"),
-            None => (Severity::Loss, "With both copies gone, a repair saves the messages but no subscription"),
+            None => {
+                (Severity::Loss, "With both copies gone, a repair saves the messages but no subscription")
+            }
         };
         for (name, fault) in faults {
             state.findings.push(Finding::in_topics(name, severity, format!("{fault}. {outlook}")));
@@ -106,13 +110,19 @@ impl State {
         } else {
             None
         };
-        let mut note = |severity, problem: String| self.findings.push(Finding::in_topics(name, severity, problem));
+        let mut note =
+            |severity, problem: String| self.findings.push(Finding::in_topics(name, severity, problem));
         match fault {
             Some(fault) if self.manifest.is_closed => {
-                note(Severity::Recoverable, format!("{fault}. The gateway had stopped cleanly, so it held nothing"));
+                note(
+                    Severity::Recoverable,
+                    format!("{fault}. The gateway had stopped cleanly, so it held nothing"),
+                );
             }
             Some(fault) => note(Severity::Loss, format!("{fault}. {WITHOUT_JOURNAL}")),
-            None if read.end == End::Torn => note(Severity::Interrupted, "ends in a write that was cut short".into()),
+            None if read.end == End::Torn => {
+                note(Severity::Interrupted, "ends in a write that was cut short".into())
+            }
             None => {}
         }
 

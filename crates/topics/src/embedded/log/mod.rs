@@ -84,7 +84,9 @@ impl Log {
     /// Whether the next batch may go into `last`. A segment is at most four journal files long.
     pub(crate) fn may_extend(&self, last: &Segment, now: RunningMicros, journal_bytes: u64) -> bool {
         let most_bytes = if cfg!(test) { 4 * 1024 } else { 4 * journal_bytes };
-        last.numbers.start >= self.ended_below.load(Relaxed) && last.size < most_bytes && now < last.begun + SEGMENT_TIME
+        last.numbers.start >= self.ended_below.load(Relaxed)
+            && last.size < most_bytes
+            && now < last.begun + SEGMENT_TIME
     }
 
     /// If the last segment starts below `number`, has the next batch begin another.

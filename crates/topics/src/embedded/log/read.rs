@@ -34,7 +34,11 @@ impl Log {
         count: usize,
         bytes: usize,
     ) -> io::Result<Stretch> {
-        let gap_until = |end: u64| Stretch { messages: Vec::new(), end: end.min(wanted.end), position: Position::default() };
+        let gap_until = |end: u64| Stretch {
+            messages: Vec::new(),
+            end: end.min(wanted.end),
+            position: Position::default(),
+        };
         let Some(segment) = self.segment_from(wanted.start) else { return Ok(gap_until(wanted.end)) };
         if wanted.start < segment.numbers.start {
             return Ok(gap_until(segment.numbers.start));
