@@ -160,6 +160,19 @@ async fn a_subscribe_in_the_middle_of_a_long_backlog_gets_all_of_its_messages_in
 }
 
 #[tokio::test]
+async fn a_subscribe_is_answered_whatever_delivery_is_doing() {
+    let server = Server::start().await;
+    let login = with_two_backlogs(&server).await;
+    let mut application = Client::sign_in(&server.mqtt, &login).await.unwrap();
+    consume_backlog(&mut application, "a").await;
+    // Each new filter has the other 20 messages given back and fetched again.
+    for number in 0..200 {
+        assert_eq!(application.subscribe(&format!("/devices/+/events/{number}"), 1).await, 1);
+    }
+    consume_backlog(&mut application, "b").await;
+}
+
+#[tokio::test]
 async fn what_no_filter_has_matched_yet_outlasts_an_unsubscribe_and_a_restart() {
     let mut server = Server::start().await;
     let login = with_two_backlogs(&server).await;

@@ -16,6 +16,8 @@ pub(super) const TERMS: Terms = Terms { max_messages: usize::MAX, max_bytes: usi
 pub(super) struct Leases {
     consumer: Arc<Consumer>,
     fetching: Option<BoxFuture<'static, Result<Vec<Delivery>, Error>>>,
+    /// A fetch has begun and not ended, though it may be suspended.
+    is_fetching: bool,
     /// Leased, and yet to be dealt with.
     pub(super) fetched: VecDeque<Delivery>,
     /// To be acknowledged together.
@@ -29,6 +31,7 @@ impl Leases {
         Self {
             consumer: Arc::new(Consumer::new(subscription, TERMS)),
             fetching: None,
+            is_fetching: false,
             fetched: VecDeque::new(),
             finished: Vec::new(),
             returning: Vec::new(),
@@ -40,17 +43,30 @@ impl Leases {
     }
 
     pub(super) fn is_fetching(&self) -> bool {
-        self.fetching.is_some()
+        self.is_fetching
+    }
+
+    /// Call it before any time in which [`poll_fetch`](Self::poll_fetch) is not called. A fetch may hold
+    /// a lock that saving the subscription needs.
+    pub(super) fn suspend_fetch(&mut self) {
+        self.fetching = None;
     }
 
     /// Leases the next batch, which must then be given to [`accept`](Self::accept).
     pub(super) fn poll_fetch(&mut self, context: &mut Context<'_>) -> Poll<Result<Vec<Delivery>, Error>> {
         let fetching = self.fetching.get_or_insert_with(|| {
             let consumer = self.consumer.clone();
-            Box::pin(async move { consumer.next().await })
+            if self.returning.is_empty() {
+                return Box::pin(async move { consumer.next().await });
+            }
+            // JetStream may still be answering a request for later messages, which must not overtake
+            // those that go back. A failure shows in the next fetch.
+            Box::pin(async move { Ok(consumer.take().await.unwrap_or_default()) })
         });
+        self.is_fetching = true;
         let outcome = ready!(fetching.as_mut().poll(context));
         self.fetching = None;
+        self.is_fetching = false;
         Poll::Ready(outcome)
     }
 
@@ -61,9 +77,8 @@ impl Leases {
         }
         self.returning.extend(earlier);
         self.returning.extend(self.fetched.drain(..).map(|delivery| delivery.ack_id));
-        // JetStream may still be answering a request for later messages, which must not overtake these.
-        let consumer = self.consumer.clone();
-        self.fetching = Some(Box::pin(async move { Ok(consumer.take().await.unwrap_or_default()) }));
+        self.suspend_fetch();
+        self.is_fetching = true;
     }
 
     /// Takes in what [`poll_fetch`](Self::poll_fetch) gave.
@@ -83,7 +98,7 @@ impl Leases {
     /// That request would otherwise take the first of them, which would then come late and out of order.
     pub(super) async fn give_back_after_fetch(mut self) {
         self.acknowledge_finished();
-        self.fetching = None;
+        self.suspend_fetch();
         // Whatever this leases is given back with the rest.
         let _ = self.consumer.take().await;
     }

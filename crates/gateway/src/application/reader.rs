@@ -140,6 +140,7 @@ impl Application {
 
     /// Nothing is delivered until [`poll_saved`](Self::poll_saved) is ready.
     pub fn save_filters(&mut self, now: Now) {
+        self.leases.suspend_fetch();
         let subscription = self.leases.subscription().clone();
         let filters = Some(self.filters.to_stored());
         let has_changed = subscription.settings().mqtt_filters != filters;
