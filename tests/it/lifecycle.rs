@@ -56,10 +56,10 @@ async fn a_bad_flag_key_port_or_folder_gets_one_line_that_names_it() {
 
     server.stop(Signal::TERM).await;
     let serve = format!("serve {anywhere} --admin-listen 0");
-    let topics = std::fs::read_dir(server.path("data/topics")).unwrap().map(|entry| entry.unwrap().path());
-    let topic = topics.into_iter().find(|path| path.extension().unwrap() == "topic").unwrap();
-    std::fs::write(&topic, r#"{"version":99}"#).unwrap();
-    assert!(failure(&folder, &serve).await.contains(".topic has format version 99"));
+    let newer = [&b"WEIRMAN\n"[..], &99_u32.to_le_bytes()].concat();
+    let newer = [&crc32fast::hash(&newer).to_le_bytes()[..], &newer].concat();
+    std::fs::write(server.path("data/topics/manifest.0"), newer).unwrap();
+    assert!(failure(&folder, &serve).await.contains("manifest.0 has format version 99"));
     std::fs::remove_file(server.path("data/certs/ca.key")).unwrap();
     assert!(failure(&folder, &serve).await.contains("never made anew"));
 }

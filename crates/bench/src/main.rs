@@ -7,6 +7,7 @@ mod consuming;
 mod load;
 mod peers;
 mod server;
+mod syncs;
 mod trials;
 mod versus;
 mod wide;
@@ -22,7 +23,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 struct Args {
     /// Run only the rows whose `section/name` holds one of these. The sections are versus, wide,
-    /// scale, consuming, import, api, admission, cluster and trials; trials are slow, and run only when named
+    /// scale, slow-syncs, consuming, import, api, admission, cluster and trials; trials are slow, and run
+    /// only when named
     only: Vec<String>,
     /// How many times to run each side of a comparison. The median is shown
     #[arg(long, default_value_t = 3)]
@@ -53,6 +55,7 @@ async fn main() -> anyhow::Result<()> {
     sched_setaffinity(None, &cores)?;
     versus::run(&args).await?;
     wide::run(&args).await?;
+    syncs::run(&args).await?;
     consuming::run(&args).await?;
     api::run(&args).await?;
     admission::run(&args);

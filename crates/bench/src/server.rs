@@ -125,7 +125,7 @@ impl Weirgate {
         std::fs::write(folder.path().join("weirgate.toml"), config + section)?;
         let endpoint = format!("http://127.0.0.1:{admin_port}");
         let admin = Admin::new(&endpoint, TOKEN, None)?;
-        let process = serve(&folder, cores, &admin).await?;
+        let process = serve(pinned(cores, beside_us("weirgate")?, &folder), &admin).await?;
         let connector = Connector::new(
             "127.0.0.1",
             port,
@@ -145,8 +145,20 @@ impl Weirgate {
     pub(crate) async fn restart(&mut self) -> Result<Duration> {
         self.server.process.kill().await?;
         let start = Instant::now();
-        self.server.process = serve(&self.server.folder, self.cores, &self.admin).await?;
+        let command = pinned(self.cores, beside_us("weirgate")?, &self.server.folder);
+        self.server.process = serve(command, &self.admin).await?;
         Ok(start.elapsed())
+    }
+
+    /// Starts it again under strace, which makes each sync a millisecond longer.
+    pub(crate) async fn restart_with_slow_syncs(&mut self) -> Result<()> {
+        self.server.process.kill().await?;
+        let mut command = pinned(self.cores, "strace", &self.server.folder);
+        command.args(["--daemonize", "--follow-forks", "--seccomp-bpf", "--output=/dev/null"]);
+        command.args(["--trace=fsync,fdatasync", "--inject=fsync,fdatasync:delay_exit=1ms"]);
+        command.arg(beside_us("weirgate")?);
+        self.server.process = serve(command, &self.admin).await?;
+        Ok(())
     }
 
     async fn import(&self, devices: usize) -> Result<()> {
@@ -170,8 +182,7 @@ impl Weirgate {
     }
 }
 
-async fn serve(folder: &TempDir, cores: &str, admin: &Admin) -> Result<Child> {
-    let mut command = pinned(cores, beside_us("weirgate")?, folder);
+async fn serve(mut command: Command, admin: &Admin) -> Result<Child> {
     let process =
         command.args(["serve", "--config", "weirgate.toml"]).env("WEIRGATE_ADMIN_TOKEN", TOKEN).spawn()?;
     until("Weirgate's start", 60, async || admin.get("projects").await.is_ok()).await?;

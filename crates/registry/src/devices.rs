@@ -230,20 +230,18 @@ impl Store {
     }
 
     /// Its configs, states, status and the activity in `histories` go with it.
-    /// `remembered` is its name and its config version, if a device of that name must go on after that.
+    /// Its name and config `version` are kept, so that a new device of that name can go on after it.
     pub async fn delete_device(
         &self,
         registry: u64,
         num_id: u64,
         histories: &[i64],
-        remembered: Option<(&str, u64)>,
+        (name, version): (&str, u64),
     ) -> Result<(), Error> {
         let mut transaction = self.begin().await?;
-        if let Some((name, version)) = remembered {
-            let text = "INSERT INTO deleted_devices VALUES ($1, $2) ON CONFLICT (name) DO UPDATE
-                SET config_version = $2 WHERE deleted_devices.config_version < $2";
-            Statement::new(text).with(name).with(version).run(&mut *transaction).await?;
-        }
+        let text = "INSERT INTO deleted_devices VALUES ($1, $2) ON CONFLICT (name) DO UPDATE
+            SET config_version = $2 WHERE deleted_devices.config_version < $2";
+        Statement::new(text).with(name).with(version).run(&mut *transaction).await?;
         Statement::new("DELETE FROM devices WHERE num_id = $1").with(num_id).run(&mut *transaction).await?;
         let histories: Vec<_> = histories.iter().map(|&history| [history.into()]).collect();
         for_rows(&mut transaction, "DELETE FROM activity WHERE history IN ({rows})", &histories).await?;

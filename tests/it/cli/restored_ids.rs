@@ -141,7 +141,8 @@ async fn a_backup_in_format_1_restores_whole_and_gives_none_of_its_ids_again() {
     donor.stop(Signal::TERM).await;
     let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/format-1");
     let mut archive = tar::Builder::new(Vec::new());
-    for name in ["certs/ca.pem", "certs/ca.key", "admin.token"] {
+    archive.sparse(false);
+    for name in ["certs/ca.pem", "certs/ca.key", "certs/server.pem", "admin.token"] {
         archive.append_path_with_name(donor.path("data").join(name), name).unwrap();
     }
     for entry in std::fs::read_dir(fixture.join("topics")).unwrap().map(Result::unwrap) {

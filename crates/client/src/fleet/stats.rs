@@ -86,6 +86,11 @@ impl Drop for Connected<'_> {
 }
 
 impl Latencies {
+    pub fn merge(&mut self, other: &Self) {
+        self.0.resize(self.0.len().max(other.0.len()), 0);
+        self.0.iter_mut().zip(&other.0).for_each(|(count, more)| *count += more);
+    }
+
     pub fn add(&mut self, latency: Duration) {
         self.0.resize(BUCKETS, 0);
         self.0[((latency.as_secs_f64() * 1e6).log(GROWTH).ceil() as usize).min(BUCKETS - 1)] += 1;

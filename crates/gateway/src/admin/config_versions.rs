@@ -3,7 +3,7 @@
 //! A device on the HTTP bridge says which version it holds, and is told "no change" if that is the current
 //! one. It may hold one from before a restore, or from a deleted device of the same name.
 
-use weirgate_registry::{Counter, Store};
+use weirgate_registry::{Counter, Store, Version};
 
 use crate::{Gateway, Refusal, random_in};
 
@@ -12,6 +12,14 @@ pub(super) const VERSION_LIMIT: u64 = 1 << 31;
 /// The lower bound is more than a device is given between a backup and its restore. The rest is chance,
 /// which keeps two restores of one backup apart, as nothing that the backup holds can.
 const SKIPPED: std::ops::Range<u64> = 1 << 20..1 << 23;
+
+/// What is remembered of a deleted device that had nothing but an empty version 1.
+const NEVER_CONFIGURED: u64 = 0;
+
+pub(super) fn version_to_remember(last: Option<Version>) -> u64 {
+    last.filter(|config| config.number > 1 || !config.data.is_empty())
+        .map_or(NEVER_CONFIGURED, |config| config.number)
+}
 
 /// The registry has gone back in time, so new versions go on far beyond those that it may have given since.
 pub(crate) async fn skip_config_versions(store: &Store) -> Result<(), Refusal> {
@@ -30,9 +38,12 @@ impl Gateway {
 
     /// The first version of a new device. `of_deleted` is the last one under the same name, if any.
     pub(super) fn first_config_version(&self, of_deleted: Option<u64>, data: &[u8]) -> u64 {
-        // A device that is told "no change" about an empty config misses nothing.
-        let least = if data.is_empty() { 0 } else { self.least_config_version };
-        least.max(of_deleted.unwrap_or(0) + 1)
+        match of_deleted {
+            // A device that is told "no change" about an empty config misses nothing.
+            None | Some(NEVER_CONFIGURED) if data.is_empty() => 1,
+            None => self.least_config_version.max(1),
+            Some(last) => self.least_config_version.max(last.max(1) + 1),
+        }
     }
 
     /// The version that follows `current` for the device with this name.

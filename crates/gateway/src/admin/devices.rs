@@ -5,6 +5,7 @@ use bytes::Bytes;
 use weirgate_quota::{Operation, Quota};
 use weirgate_registry::{AuthMethod, Detail, Device, DeviceFilter, DeviceWrite, LogLevel, Page, Version};
 
+use super::config_versions::version_to_remember;
 use super::{NewCredential, Paging, check_field, credentials, no_such_device};
 use crate::activity::device_histories;
 use crate::project::Project;
@@ -180,10 +181,8 @@ impl Gateway {
                 )));
             }
             self.charge(Operation::ApiCreateOrDelete, &device.registry.project, None, None).await?;
-            let version = self.store.configs(device.num_id, 1).await?.pop().map_or(1, |config| config.number);
-            // Firmware cannot hold a first version that it was never sent.
-            let may_be_held = version > 1 || device.state.lock().status.last_config_send.is_some();
-            let remembered = may_be_held.then_some((&*device.name, version));
+            let config = self.store.configs(device.num_id, 1).await?.pop();
+            let remembered = (&*device.name, version_to_remember(config));
             self.store
                 .delete_device(
                     device.registry.number,

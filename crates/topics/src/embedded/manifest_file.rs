@@ -56,7 +56,7 @@ pub(crate) fn write_both(disk: &dyn Disk, manifest: &Manifest, first: &mut usize
 /// A file's contents. It keeps its `present_size` if that suits, and otherwise leaves room to grow.
 pub(crate) fn encode(json: &[u8], present_size: usize) -> Vec<u8> {
     let mut bytes = [&[0; 4], &MAGIC[..], &VERSION.to_le_bytes(), json].concat();
-    let roomy = (2 * bytes.len()).max(LEAST_BYTES);
+    let roomy = (bytes.len() + bytes.len() / 8).next_multiple_of(LEAST_BYTES);
     let suits = (bytes.len().max(LEAST_BYTES)..=2 * roomy).contains(&present_size);
     bytes.resize(if suits { present_size } else { roomy }, b' ');
     let checksum = crc32fast::hash(&bytes[4..]);

@@ -4,8 +4,8 @@ use crate::Disk;
 use crate::disk::fill_with_zeros;
 
 pub(crate) const NAME: &str = "spare";
-const MOST_BYTES: u64 = if cfg!(test) { 1024 } else { 2 << 20 };
-const LEAST_BYTES: u64 = if cfg!(test) { 1024 } else { 256 * 1024 };
+const MOST_BYTES: u64 = if cfg!(test) { 2048 } else { 2 << 20 };
+const LEAST_BYTES: u64 = if cfg!(test) { 2048 } else { 256 * 1024 };
 
 /// Sets room aside, or as much of it as there is.
 pub fn reserve_spare(disk: &dyn Disk) {

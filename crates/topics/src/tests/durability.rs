@@ -99,11 +99,14 @@ async fn with_no_byte_free_it_starts_is_drained_and_goes_on() {
         let store = Fixture::new().await;
         store.subscription("s").await.unwrap();
         store.store(0..10).await;
+        reserve_spare(&store.disk);
         store.disk.leave_free(Some(0));
         let disk = if is_clean { store.close().await } else { store.disk.after_kill() };
         disk.leave_free(Some(0));
 
+        release_spare(&disk);
         let store = Fixture::open(disk).await.unwrap();
+        store.disk.leave_free(Some(0));
         let mut receipt = store.append(10, 0);
         tokio::time::sleep(Duration::from_secs(5)).await;
         assert!(!is_ready(&mut receipt));

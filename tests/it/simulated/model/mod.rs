@@ -149,16 +149,20 @@ impl Model {
     }
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn nothing_acknowledged_is_lost_and_no_id_is_given_twice() {
-    let seeds = std::env::var("MODEL_SEEDS").map_or(6, |count| count.parse().unwrap());
-    let mut acknowledged = 0;
-    for seed in 0..seeds {
-        let mut model = Model::start(seed).await;
-        for _ in 0..STEPS {
-            model = model.step().await;
-        }
-        acknowledged += model.finish().await.acknowledged();
+/// Says how many messages were acknowledged.
+async fn walk(seed: u64) -> usize {
+    let mut model = Model::start(seed).await;
+    for _ in 0..STEPS {
+        model = model.step().await;
     }
+    model.finish().await.acknowledged()
+}
+
+#[test]
+fn nothing_acknowledged_is_lost_and_no_id_is_given_twice() {
+    let seeds = std::env::var("MODEL_SEEDS").map_or(6, |count| count.parse().unwrap());
+    // Each has a runtime of its own, whose end frees the gateways that it has killed.
+    let acknowledged: usize =
+        (0..seeds).map(|seed| tokio::runtime::Runtime::new().unwrap().block_on(walk(seed))).sum();
     assert!(acknowledged as u64 > 10 * seeds, "only {acknowledged} messages were checked");
 }
