@@ -150,14 +150,20 @@ impl Weirgate {
         Ok(start.elapsed())
     }
 
-    /// Starts it again under strace, which makes each sync a millisecond longer.
+    /// Starts it again, with each sync a millisecond longer. That needs a dynamically linked binary.
     pub(crate) async fn restart_with_slow_syncs(&mut self) -> Result<()> {
+        let folder = &self.server.folder;
+        std::fs::write(folder.path().join("slow.c"), include_str!("../slow_syncs.c"))?;
+        let compiled =
+            pinned("1", "cc", folder).args(["-shared", "-fPIC", "-o", "slow.so", "slow.c"]).status();
+        ensure!(compiled.await?.success(), "cannot compile slow_syncs.c");
+
         self.server.process.kill().await?;
-        let mut command = pinned(self.cores, "strace", &self.server.folder);
-        command.args(["--daemonize", "--follow-forks", "--seccomp-bpf", "--output=/dev/null"]);
-        command.args(["--trace=fsync,fdatasync", "--inject=fsync,fdatasync:delay_exit=1ms"]);
-        command.arg(beside_us("weirgate")?);
+        let mut command = pinned(self.cores, beside_us("weirgate")?, folder);
+        command.env("LD_PRELOAD", folder.path().join("slow.so"));
         self.server.process = serve(command, &self.admin).await?;
+        let libraries = std::fs::read_to_string(self.server.proc("maps"))?;
+        ensure!(libraries.contains("slow.so"), "a static binary cannot be given slow syncs");
         Ok(())
     }
 

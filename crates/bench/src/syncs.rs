@@ -10,10 +10,10 @@ use crate::load;
 use crate::server::Weirgate;
 use crate::{Args, report};
 
-const DEVICES: usize = 500;
+const REGISTRIES: usize = 500;
 
 pub(crate) async fn run(args: &Args) -> Result<()> {
-    for (row, topics) in [("slow-syncs/1-topic", 1), ("slow-syncs/500-topics", DEVICES)] {
+    for (row, topics) in [("slow-syncs/1-topic", 1), ("slow-syncs/500-topics", REGISTRIES)] {
         if args.wants(row) {
             let latencies = publish(topics, args.span()).await?;
             let [median, p99] = load::millis(&latencies).unwrap_or_default();
@@ -23,16 +23,16 @@ pub(crate) async fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Each device has a registry of its own, and sends two messages a second.
+/// Each registry has four devices, which send ten messages a second.
 async fn publish(topics: usize, span: Duration) -> Result<Latencies> {
     let mut gateway = Weirgate::start(1).await?;
     let mut plans = Vec::new();
-    for index in 0..DEVICES {
+    for index in 0..REGISTRIES {
         let route = json!({ "pubsubTopicName": format!("projects/bench/topics/topic-{}", index % topics) });
         let registry = json!({ "id": format!("registry-{index}"), "eventNotificationConfigs": [route] });
         let registry = gateway.admin.post("projects/bench/locations/local/registries", registry).await?;
         let name = registry["name"].as_str().unwrap_or_default();
-        let plan = Plan { pace: Pace::PerSecond(2.0), ..Plan::new(name, "device", 1, gateway.key.clone()) };
+        let plan = Plan { pace: Pace::PerSecond(10.0), ..Plan::new(name, "device", 4, gateway.key.clone()) };
         plan.register(&gateway.admin).await?;
         plans.push(plan);
     }

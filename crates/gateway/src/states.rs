@@ -2,8 +2,9 @@
 //! the registry is caught up from there.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use weirgate_registry::{Lock, Version};
+use weirgate_registry::{Counter, Lock, Version};
 use weirgate_topics::{
     Attribute, Consumer, Delivery, Subscription, SubscriptionSettings, Terms, Topic, TopicSettings, Topics,
 };
@@ -18,6 +19,8 @@ pub(crate) struct StateLog {
     pub(crate) topic: Arc<Topic>,
     /// Held while copying, so that whoever gets it next finds everything before in the registry.
     copier: tokio::sync::Mutex<Arc<Subscription>>,
+    /// On a single node, a state's number in the registry is its number in the log plus this.
+    offset: AtomicU64,
 }
 
 impl StateLog {
@@ -41,11 +44,26 @@ impl StateLog {
                     .await?
             }
         };
-        Ok(Self { topic, copier: subscription.into() })
+        Ok(Self { topic, copier: subscription.into(), offset: 0.into() })
     }
 }
 
 impl Gateway {
+    /// The registry orders states by number. After a restore or a repair the log can be behind it, and
+    /// new states must still come last.
+    pub(crate) async fn resume_state_numbers(&self) -> Result<(), Refusal> {
+        let offset = self.store.counter(Counter::StateOffset).await?.unwrap_or(0);
+        self.states.offset.store(offset, Relaxed);
+        let last = self.store.counter(Counter::LastState).await?.unwrap_or(0);
+        if last >= offset + self.states.topic.next_number() {
+            self.copy_states().await?;
+            self.topics.save_subscriptions().await?;
+            self.store.set_counter(Counter::StateOffset, last).await?;
+            self.states.offset.store(last, Relaxed);
+        }
+        Ok(())
+    }
+
     /// Returns once the registry has every state that was acknowledged before the call.
     pub(crate) async fn copy_states(&self) -> Result<(), Refusal> {
         let subscription = self.states.copier.lock().await;
@@ -59,6 +77,7 @@ impl Gateway {
             subscription.clone(),
             Terms { max_messages: 4096, max_bytes: usize::MAX, lease: None },
         );
+        let offset = self.states.offset.load(Relaxed);
         while left > 0 {
             let deliveries = consumer.take().await?;
             if deliveries.is_empty() {
@@ -66,7 +85,8 @@ impl Gateway {
             }
             let as_state = |Delivery { message, .. }: &Delivery| {
                 // A stream that is made anew counts from the start, and its times go on rising.
-                let number = if self.cluster.is_some() { message.time as u64 } else { message.number };
+                let number =
+                    if self.cluster.is_some() { message.time as u64 } else { offset + message.number };
                 let state = Version { number, time: message.time, data: message.payload.clone() };
                 Some((message.attribute(Attribute::DeviceNumId)?.parse().ok()?, state))
             };

@@ -69,6 +69,12 @@ impl Storage {
         Store::open_sqlite(&self.registry).await.map_err(|error| self.registry_error(error))
     }
 
+    fn side_file(&self, suffix: &str) -> PathBuf {
+        let mut path = self.registry.clone().into_os_string();
+        path.push(suffix);
+        path.into()
+    }
+
     /// Tells this file from any copy of it, where the file system knows when each was created.
     fn registry_identity(&self) -> u64 {
         let created = self.registry.metadata().and_then(|metadata| metadata.created()).ok();
@@ -175,6 +181,10 @@ impl Gateway {
         if storage.topics.space().is_ok_and(|space| space.free < ROOM_TO_START) {
             release_spare(&*storage.topics);
         }
+        if storage.side_file("-journal").exists() {
+            // A first start was killed while it made the registry. Only a writer can roll that back.
+            storage.open_registry().await?.close().await;
+        }
         let survey = storage.survey(Depth::Start).await?;
         survey.report()?;
         if survey.registry.as_ref().is_some_and(|registry| registry.format == 1) {
@@ -200,6 +210,7 @@ impl Gateway {
         }
 
         let gateway = Self::assemble(store, topics, budget, clock, options, Some(storage), None).await?;
+        gateway.resume_state_numbers().await?;
         gateway.note_revision().await;
         gateway.restore_long_usage().await?;
         gateway.end_sessions_lost_in_a_crash(None).await?;
@@ -229,9 +240,7 @@ impl Gateway {
     /// The registry must be closed.
     pub(crate) async fn close_storage(&self, storage: &Storage) -> Result<(), Refusal> {
         // While the log is there, the file has yet to take in what it holds.
-        let mut log = storage.registry.clone().into_os_string();
-        log.push("-wal");
-        if !Path::new(&log).exists() {
+        if !storage.side_file("-wal").exists() {
             self.topics.set_note(CHECKSUM, storage.registry_checksum().await?);
         }
         let closed = self.topics.close_files().await;

@@ -13,6 +13,10 @@ pub enum Counter {
     LastSession,
     /// No new config version is lower. Only a restore sets it.
     LeastConfigVersion,
+    /// No state on a single node has a higher number.
+    LastState,
+    /// What is added to a state's number in the state log to give its number here.
+    StateOffset,
     /// When the SQLite file was created. A copy has another time.
     FileCreated,
     /// Part of the hash of the owner's token.
@@ -25,9 +29,17 @@ impl Counter {
             Self::RunningTime => "running_time",
             Self::LastSession => "last_session",
             Self::LeastConfigVersion => "least_config_version",
+            Self::LastState => "last_state",
+            Self::StateOffset => "state_offset",
             Self::FileCreated => "file_created",
             Self::OwnerToken => "owner_token",
         }
+    }
+
+    pub(crate) fn raise(self, value: u64) -> Statement {
+        let text = "INSERT INTO counters VALUES ($1, $2) ON CONFLICT (name) DO UPDATE
+            SET value = $2 WHERE counters.value < $2";
+        Statement::new(text).with(self.name()).with(value)
     }
 }
 
@@ -45,9 +57,7 @@ impl Store {
 
     /// Leaves it as it is if it is higher already.
     pub async fn raise_counter(&self, counter: Counter, value: u64) -> Result<(), Error> {
-        let text = "INSERT INTO counters VALUES ($1, $2) ON CONFLICT (name) DO UPDATE
-            SET value = $2 WHERE counters.value < $2";
-        Statement::new(text).with(counter.name()).with(value).run(&self.writer).await
+        counter.raise(value).run(&self.writer).await
     }
 
     /// Rises with every change that an operator makes and every batch of states, in the same transaction. `None` in a cluster.

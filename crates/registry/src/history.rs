@@ -6,7 +6,7 @@ use sqlx::Row as _;
 use sqlx::any::AnyRow;
 
 use crate::sql::{Parameter, Statement, chunks, for_rows, keep_newest, unsigned};
-use crate::{Error, Store, Version};
+use crate::{Counter, Error, Store, Version};
 
 impl Version {
     pub(crate) fn row(&self, device: u64) -> [Parameter; 4] {
@@ -48,10 +48,12 @@ impl Store {
         Ok(found)
     }
 
-    /// The highest config version of any device that is below `limit`.
+    /// The highest config version below `limit` of any device, deleted or not.
     pub async fn highest_config_version(&self, limit: u64) -> Result<u64, Error> {
-        let statement =
-            Statement::new("SELECT COALESCE(MAX(number), 0) FROM configs WHERE number < $1").with(limit);
+        let text = "SELECT COALESCE(MAX(number), 0) FROM
+            (SELECT number FROM configs UNION ALL SELECT config_version FROM deleted_devices) AS versions
+            WHERE number < $1";
+        let statement = Statement::new(text).with(limit);
         Ok(statement.map(&self.readers, |row| unsigned(row, 0)).await?.pop().unwrap_or_default())
     }
 
@@ -79,6 +81,10 @@ impl Store {
         let devices = versions.iter().map(|(device, _)| *device as i64).collect();
         if !self.is_shared {
             Statement::new("UPDATE revision SET number = number + 1").run(&mut *transaction).await?;
+            if table == "states" {
+                let last = versions.iter().map(|(_, state)| state.number).max().unwrap_or(0);
+                Counter::LastState.raise(last).run(&mut *transaction).await?;
+            }
         }
         keep_newest(&mut transaction, (table, "device"), devices, keep).await?;
         Ok(transaction.commit().await?)

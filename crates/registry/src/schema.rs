@@ -113,6 +113,7 @@ const MIGRATIONS: &[Migration] = &[
         sqlite: "
     CREATE TABLE revision (number BIGINT NOT NULL);
     INSERT INTO revision VALUES (1);
+    INSERT INTO counters SELECT 'last_state', COALESCE(MAX(number), 0) FROM states;
     CREATE TRIGGER projects_insert AFTER INSERT ON projects
         BEGIN UPDATE revision SET number = number + 1; END;
     CREATE TRIGGER projects_update AFTER UPDATE ON projects

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rangemap::RangeSet;
@@ -48,11 +49,15 @@ struct Contents {
     /// What the next sync writes.
     dirty: RangeSet<usize>,
     stamp: i64,
+    /// How often a failed sync has dropped what was to be written.
+    drops: u64,
 }
 
 struct Handle {
     disk: SimulatedDisk,
     file: usize,
+    /// As on Linux, each handle that was open at a drop is told of it once, by its next sync.
+    drops_seen: AtomicU64,
 }
 
 impl SimulatedDisk {
@@ -193,7 +198,7 @@ impl Contents {
                 copy_within_both(&self.now, &mut bytes, start..start + SECTOR);
             }
         }
-        Self { now: bytes.clone(), synced: bytes, dirty: RangeSet::new(), stamp: self.stamp }
+        Self { now: bytes.clone(), synced: bytes, stamp: self.stamp, ..Self::default() }
     }
 }
 
@@ -214,7 +219,7 @@ impl Disk for SimulatedDisk {
         let file = state.files.len();
         state.files.push(Contents::default());
         state.change_name(name, Some(file));
-        Ok(Box::new(Handle { disk: self.clone(), file }))
+        Ok(Box::new(Handle { disk: self.clone(), file, drops_seen: 0.into() }))
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn DiskFile>> {
@@ -225,8 +230,9 @@ impl Disk for SimulatedDisk {
     }
 
     fn open_to_read(&self, name: &str) -> io::Result<Box<dyn DiskFile>> {
-        let file = *self.0.state.lock().names.get(name).ok_or(io::ErrorKind::NotFound)?;
-        Ok(Box::new(Handle { disk: self.clone(), file }))
+        let state = self.0.state.lock();
+        let file = *state.names.get(name).ok_or(io::ErrorKind::NotFound)?;
+        Ok(Box::new(Handle { disk: self.clone(), file, drops_seen: state.files[file].drops.into() }))
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
@@ -283,14 +289,21 @@ impl DiskFile for Handle {
         let mut state = self.disk.change().inspect_err(|_| {
             let mut state = self.disk.0.state.lock();
             if state.drops_what_fails_to_sync {
-                state.files[self.file].dirty.clear();
+                let contents = &mut state.files[self.file];
+                contents.dirty.clear();
+                contents.drops += 1;
+                self.drops_seen.store(contents.drops, Relaxed);
             }
         })?;
         state.syncs += 1;
         state.stalled_syncs += 1;
         self.disk.0.resumed.wait_while(&mut state, |state| state.syncs_stall);
         state.stalled_syncs -= 1;
-        state.files[self.file].sync();
+        let contents = &mut state.files[self.file];
+        contents.sync();
+        if self.drops_seen.swap(contents.drops, Relaxed) < contents.drops {
+            return Err(io::Error::other("simulated failure of an earlier write"));
+        }
         Ok(())
     }
 }

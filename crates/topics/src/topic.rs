@@ -66,6 +66,11 @@ impl Topic {
         self.embedded().is_some_and(|log| log.is_damaged())
     }
 
+    /// Every message that is stored has a lower number.
+    pub fn next_number(&self) -> u64 {
+        self.batches.stored()
+    }
+
     pub fn stored_bytes(&self) -> u64 {
         match &self.home {
             Home::Log(log) => log.stored_bytes(),

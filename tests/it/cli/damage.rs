@@ -185,3 +185,26 @@ async fn check_verifies_a_backup_and_says_what_can_be_saved_of_one_that_is_cut_s
     server.run("check weirgate.toml").await.gives(1, &["is not a backup"]);
     assert!(files_of(&server.path("data")).iter().all(|file| !file.starts_with("check-")));
 }
+
+#[tokio::test]
+async fn a_new_state_is_the_latest_after_a_repair_that_lost_the_state_log() {
+    let mut server = Server::relaxed().await;
+    let device = server.device("pump").await;
+    let mut client = device.mqtt().await;
+    for _ in 0..12 {
+        client.publish_acknowledged("/devices/pump/state", b"before").await;
+    }
+    let key = device.key;
+    server.stop(Signal::TERM).await;
+    std::fs::remove_dir_all(server.path("data/topics")).unwrap();
+    server.run("check --repair").await.gives(0, &["Repaired"]);
+
+    for state in ["after", "after another start"] {
+        server = server.start_again().await;
+        let mut client = server.known_device(&device_name("pump"), &key).mqtt().await;
+        client.publish_acknowledged("/devices/pump/state", state.as_bytes()).await;
+        let shown = server.admin.get(&device_name("pump")).await.unwrap();
+        assert_eq!(text_of(&shown["state"]["binaryData"]), state);
+        server.stop(Signal::KILL).await;
+    }
+}

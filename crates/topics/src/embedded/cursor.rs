@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::commit::Committer;
 use super::log::{Log, Position};
-use super::manifest::{Change, Progress, StoredSubscription, count_within};
+use super::manifest::{Change, Numbers, Progress, StoredSubscription, count_within};
 use crate::consumer::Flow;
 use crate::subscription::MAX_LEASES;
 use crate::{AckId, Backlog, Error, SubscriptionSettings, UnixMicros, blocking, random_id};
@@ -38,6 +38,8 @@ struct Durable {
 struct Saved {
     revision: u64,
     settings: Arc<SubscriptionSettings>,
+    /// The last write may or may not have reached the disk.
+    is_in_doubt: bool,
 }
 
 pub(crate) struct State {
@@ -45,6 +47,8 @@ pub(crate) struct State {
     pub(crate) epoch: u32,
     /// The last range is open-ended: it holds the messages that are yet to come.
     pub(crate) unacknowledged: RangeSet<u64>,
+    /// What has left `unacknowledged` since the last write began. `None` if the next must write it all.
+    newly_acknowledged: Option<RangeSet<u64>>,
     /// Unacknowledged, not leased, and not known to be damaged.
     pub(crate) ready: RangeSet<u64>,
     pub(crate) leases: BTreeMap<u64, Lease>,
@@ -73,7 +77,7 @@ impl Cursor {
         stored: StoredSubscription,
     ) -> Arc<Self> {
         let settings = Arc::new(stored.settings);
-        let saved = Saved { revision: 0, settings: settings.clone() };
+        let saved = Saved { revision: 0, settings: settings.clone(), is_in_doubt: false };
         Self::new(log, Some(Durable { committer, id, saved: saved.into() }), settings, stored.progress)
     }
 
@@ -93,6 +97,7 @@ impl Cursor {
             epoch: progress.epoch,
             ready: unacknowledged.clone(),
             unacknowledged,
+            newly_acknowledged: durable.as_ref().map(|_| RangeSet::new()),
             leases: BTreeMap::new(),
             earliest_deadline: None,
             undelivered: progress.undelivered,
@@ -164,6 +169,7 @@ impl Cursor {
             state.forget(0..u64::MAX);
             state.epoch = epoch;
             state.unacknowledged = wanted.clone();
+            state.newly_acknowledged = None;
             state.ready = wanted;
         });
         self.write().await
@@ -186,23 +192,17 @@ impl Cursor {
         let wanted = self.state.lock().revision;
         let mut saved = saved.lock().await;
         let (written, committed) = {
-            let state = self.state.lock();
+            let mut state = self.state.lock();
             if saved.revision >= wanted || state.deleted {
                 return Ok(());
             }
-            let topic = self.log.id;
-            let progress = state.progress();
-            let change = if Arc::ptr_eq(&saved.settings, &state.settings) {
-                Change::SetProgress { topic, id: *id, progress }
-            } else {
-                let subscription = StoredSubscription { settings: (*state.settings).clone(), progress };
-                Change::PutSubscription { topic, id: *id, subscription }
-            };
-            (
-                Saved { revision: state.revision, settings: state.settings.clone() },
-                committer.commit(vec![change]),
-            )
+            let is_in_step = !saved.is_in_doubt && Arc::ptr_eq(&saved.settings, &state.settings);
+            let change = state.take_change(self.log.id, *id, is_in_step);
+            let written =
+                Saved { revision: state.revision, settings: state.settings.clone(), is_in_doubt: false };
+            (written, committer.commit(vec![change]))
         };
+        saved.is_in_doubt = true;
         committed.await?;
         *saved = written;
         Ok(())
@@ -281,6 +281,9 @@ impl State {
             .extract_if(numbers.clone(), |_, _| true)
             .for_each(|(_, lease)| lease.holder.release(lease.size));
         self.unacknowledged.remove(numbers.clone());
+        if let Some(newly_acknowledged) = &mut self.newly_acknowledged {
+            newly_acknowledged.insert(numbers.clone());
+        }
         self.ready.remove(numbers);
     }
 
@@ -313,9 +316,18 @@ impl State {
         false
     }
 
-    fn progress(&self) -> Progress {
-        let mut gaps: Vec<_> = self.unacknowledged.iter().map(|range| (range.start, range.end)).collect();
-        let next = gaps.pop().map_or(0, |(start, _)| start);
-        Progress { epoch: self.epoch, gaps, next, undelivered: self.undelivered, expired: self.expired }
+    /// What brings the disk up to date. Unless that `is_in_step` with the last change, this is everything.
+    fn take_change(&mut self, topic: u32, id: u32, is_in_step: bool) -> Change {
+        let Self { undelivered, expired, .. } = *self;
+        if let Some(numbers) = self.newly_acknowledged.replace(RangeSet::new()).filter(|_| is_in_step) {
+            return Change::Acknowledge { topic, id, numbers: Numbers(numbers), undelivered, expired };
+        }
+        let mut gaps = self.unacknowledged.clone();
+        let to_come = gaps.last().cloned().unwrap_or(0..u64::MAX);
+        gaps.remove(to_come.clone());
+        let progress =
+            Progress { epoch: self.epoch, gaps: Numbers(gaps), next: to_come.start, undelivered, expired };
+        let subscription = StoredSubscription { settings: (*self.settings).clone(), progress };
+        Change::PutSubscription { topic, id, subscription }
     }
 }

@@ -9,9 +9,6 @@ use serde::{Deserialize, Serialize};
 use super::segment::Segment;
 use crate::{RunningMicros, SubscriptionSettings, TopicSettings};
 
-/// More numbers than the state log can use up between a copy of it and a copy of the registry.
-const NUMBERS_SKIPPED: u64 = 1 << 32;
-
 /// A checkpoint writes this whole, and the journal holds each [`Change`] made since.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Manifest {
@@ -36,6 +33,8 @@ pub(crate) struct StoredTopic {
     pub(crate) deleted: bool,
     /// The number of its next message.
     pub(crate) next: u64,
+    /// A file that starts below this number has been deleted, whether it is still there or not.
+    pub(crate) removed_below: u64,
     /// Oldest first.
     pub(crate) segments: VecDeque<Segment>,
     pub(crate) subscriptions: BTreeMap<u32, StoredSubscription>,
@@ -52,8 +51,8 @@ pub(crate) struct StoredSubscription {
 pub(crate) struct Progress {
     /// Part of each ack id. A seek replaces it.
     pub(crate) epoch: u32,
-    /// Unacknowledged messages below `next`, as half-open ranges.
-    pub(crate) gaps: Vec<(u64, u64)>,
+    /// The unacknowledged messages below `next`.
+    pub(crate) gaps: Numbers,
     /// Nothing from here on has been acknowledged.
     pub(crate) next: u64,
     /// Nothing from here on has been given to a consumer.
@@ -61,6 +60,11 @@ pub(crate) struct Progress {
     pub(crate) undelivered: u64,
     pub(crate) expired: u64,
 }
+
+/// Numbers of messages, stored as half-open ranges.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(from = "Vec<(u64, u64)>", into = "Vec<(u64, u64)>")]
+pub(crate) struct Numbers(pub(crate) RangeSet<u64>);
 
 /// One step from a manifest to the next. A step on something that is gone does nothing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -93,10 +97,13 @@ pub(crate) enum Change {
         id: u32,
         subscription: StoredSubscription,
     },
-    SetProgress {
+    /// Holds only what is new, so that its size does not depend on how many gaps there are.
+    Acknowledge {
         topic: u32,
         id: u32,
-        progress: Progress,
+        numbers: Numbers,
+        undelivered: u64,
+        expired: u64,
     },
     RemoveSubscription {
         topic: u32,
@@ -126,16 +133,20 @@ impl Manifest {
                 segment.put_last(&mut stored.segments);
             }),
             Change::RemoveSegments { topic, below } => self.change_topic(topic, |stored| {
-                stored.segments.retain(|segment| segment.numbers.end > below);
+                while let Some(removed) = stored.segments.pop_front_if(|oldest| oldest.numbers.end <= below) {
+                    stored.removed_below = removed.numbers.end;
+                }
             }),
             Change::PutSubscription { topic, id, subscription } => self.change_topic(topic, |stored| {
                 stored.subscriptions.insert(id, subscription);
             }),
-            Change::SetProgress { topic, id, progress } => self.change_topic(topic, |stored| {
-                if let Some(subscription) = stored.subscriptions.get_mut(&id) {
-                    subscription.progress = progress;
-                }
-            }),
+            Change::Acknowledge { topic, id, numbers, undelivered, expired } => {
+                self.change_progress(topic, id, |progress| {
+                    numbers.0.into_iter().for_each(|range| progress.acknowledge(range));
+                    progress.undelivered = undelivered;
+                    progress.expired = expired;
+                });
+            }
             Change::RemoveSubscription { topic, id } => self.change_topic(topic, |stored| {
                 stored.subscriptions.remove(&id);
             }),
@@ -151,12 +162,12 @@ impl Manifest {
         segments.get_mut(index)
     }
 
-    /// The registry orders states by their numbers in the state log. Where it may be newer than this
-    /// manifest, new states must still come after all that it holds.
-    pub(crate) fn skip_internal_numbers(&mut self) {
-        for topic in self.topics.values_mut().filter(|topic| topic.settings.internal) {
-            topic.next += NUMBERS_SKIPPED;
-        }
+    fn change_progress(&mut self, topic: u32, id: u32, change: impl FnOnce(&mut Progress)) {
+        self.change_topic(topic, |stored| {
+            if let Some(subscription) = stored.subscriptions.get_mut(&id) {
+                change(&mut subscription.progress);
+            }
+        });
     }
 
     fn change_topic(&mut self, topic: u32, change: impl FnOnce(&mut StoredTopic)) {
@@ -168,7 +179,14 @@ impl Manifest {
 
 impl StoredTopic {
     pub(crate) fn new(settings: TopicSettings) -> Self {
-        Self { settings, deleted: false, next: 1, segments: VecDeque::new(), subscriptions: BTreeMap::new() }
+        Self {
+            settings,
+            deleted: false,
+            next: 1,
+            removed_below: 0,
+            segments: VecDeque::new(),
+            subscriptions: BTreeMap::new(),
+        }
     }
 
     /// The numbers that someone has yet to acknowledge. With no subscription, that is all of them.
@@ -183,8 +201,28 @@ impl StoredTopic {
 impl Progress {
     /// The last range is open-ended: it holds the messages that are yet to come.
     pub(crate) fn unacknowledged(&self) -> impl Iterator<Item = Range<u64>> {
-        let gaps = self.gaps.iter().map(|&(start, end)| start..end);
-        gaps.chain(std::iter::once(self.next..u64::MAX)).filter(|range| !range.is_empty())
+        let to_come = std::iter::once(self.next..u64::MAX).filter(|range| !range.is_empty());
+        self.gaps.0.iter().cloned().chain(to_come)
+    }
+
+    fn acknowledge(&mut self, numbers: Range<u64>) {
+        if numbers.start > self.next {
+            self.gaps.0.insert(self.next..numbers.start);
+        }
+        self.next = self.next.max(numbers.end);
+        self.gaps.0.remove(numbers);
+    }
+}
+
+impl From<Vec<(u64, u64)>> for Numbers {
+    fn from(ranges: Vec<(u64, u64)>) -> Self {
+        Self(ranges.into_iter().map(|(start, end)| start..end).filter(|range| !range.is_empty()).collect())
+    }
+}
+
+impl From<Numbers> for Vec<(u64, u64)> {
+    fn from(numbers: Numbers) -> Self {
+        numbers.0.into_iter().map(|range| (range.start, range.end)).collect()
     }
 }
 

@@ -139,8 +139,10 @@ fn read_beyond(holdings: &[Holding], budget: u64) -> Vec<Trim> {
         segments.retain(|segment| segment.numbers.end <= read_end);
         read.extend(segments.into_iter().map(|segment| (segment, holding)));
     }
-    read.sort_by_key(|(segment, _)| segment.begun);
     let mut total: u64 = read.iter().map(|(segment, _)| segment.size).sum();
+    if total > budget {
+        read.sort_by_key(|(segment, _)| segment.begun);
+    }
     let mut trims = Vec::new();
     for (segment, holding) in read {
         if total > budget || holding.topic.settings.internal {

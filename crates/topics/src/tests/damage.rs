@@ -173,3 +173,23 @@ async fn a_damaged_folder_delivers_only_what_was_stored_in_order_and_takes_more(
         assert!(found.len() == 41 || (was_refused && found.len() >= 41 - 17), "seed {seed}: {found:?}");
     }
 }
+
+#[tokio::test]
+async fn a_repair_keeps_the_segments_that_only_a_damaged_frame_knew_of() {
+    let store = Fixture::new().await;
+    store.subscription("s").await.unwrap();
+    for (value, day) in [(0, 0), (1, 2), (2, 4)] {
+        store.uptime.store(day * 86_400 * SECOND, Relaxed);
+        store.append(value, 0).await;
+    }
+    assert_eq!(segment_files(&store.disk).len(), 3);
+    for value in 0..2 {
+        let disk = store.disk.after_kill();
+        let mut journal = contents(&disk, "journal.0");
+        let payload = format!("{value:0200}");
+        let offset = journal.windows(200).position(|window| window == payload.as_bytes()).unwrap();
+        journal[offset] ^= 0x10;
+        replace(&disk, "journal.0", &journal);
+        assert_eq!(open_or_repair(disk).await, (vec![0, 1, 2, 40], true));
+    }
+}

@@ -141,3 +141,39 @@ async fn a_newer_format_is_refused_by_name() {
     let error = Fixture::open(disk).await.err().unwrap();
     assert_eq!(error.to_string(), "manifest.0 has format version 3, which needs a newer Weirgate");
 }
+
+#[tokio::test]
+async fn an_acknowledgement_costs_the_journal_the_same_however_many_gaps_there_are() {
+    let store = Fixture::new().await;
+    let consumer = store.consumer("s", usize::MAX).await;
+    (0..2_000).map(|value| store.append(value, 0)).collect::<Vec<_>>().pop().unwrap().await;
+    let mut deliveries = Vec::new();
+    while deliveries.len() < 2_000 {
+        deliveries.extend(consumer.take().await.unwrap());
+    }
+    let ids = ids(&deliveries);
+    consumer.subscription.acknowledge(&ids.iter().copied().step_by(2).collect::<Vec<_>>());
+    consumer.subscription.save().await.unwrap();
+
+    // A frame with all the gaps would fill the journal, and each such one brings a checkpoint's syncs.
+    let before = store.disk.syncs();
+    for id in ids.iter().skip(1).step_by(2).take(50) {
+        consumer.subscription.acknowledge(&[*id]);
+        consumer.subscription.save().await.unwrap();
+    }
+    assert!(store.disk.syncs() - before < 100);
+    let store = store.after_power_cut().await;
+    assert_eq!(store.subscription("s").await.unwrap().backlog().await.unwrap().messages, 950);
+    assert_eq!(store.drain("s").await[..3], [101, 103, 105]);
+}
+
+#[tokio::test]
+async fn a_start_after_a_crash_leaves_nothing_of_a_deleted_topic() {
+    let store = Fixture::new().await;
+    store.store(7..8).await;
+    store.topics.delete_topic("t").await.unwrap();
+    let store = Fixture::open(store.disk.after_kill()).await.unwrap();
+    for name in store.disk.list().unwrap() {
+        assert!(!contents(&store.disk, &name).windows(20).any(|it| it == b"00000000000000000007"), "{name}");
+    }
+}

@@ -25,6 +25,8 @@ const JSON_PER_BATCH: usize = 512;
 const STORE_RUNNING_EVERY: RunningMicros = 10_000_000;
 /// Erasing holds up all writes for a moment, so many deletions share one.
 const ERASE_EVERY: RunningMicros = 60_000_000;
+/// A generation ends once it holds this many more segments open than there are topics.
+const MOST_ENDED_SEGMENTS: usize = 32;
 
 pub(crate) struct Writer {
     disk: Arc<dyn Disk>,
@@ -268,7 +270,8 @@ impl Writer {
             self.append(Entry::default(), &[])?;
         }
         let json = serde_json::to_vec(changes)?.len() + self.unjournaled.len() * JSON_PER_BATCH;
-        if self.journal.as_ref().ok_or_else(closed)?.has_room_for(bytes + json) {
+        let has_room = self.journal.as_ref().ok_or_else(closed)?.has_room_for(bytes + json);
+        if has_room && self.open_segments.len() < self.manifest.topics.len() + MOST_ENDED_SEGMENTS {
             return Ok(());
         }
         self.next_generation()

@@ -190,7 +190,6 @@ pub fn back_up(disk: Arc<dyn Disk>, mut add: impl FnMut(&str, &[u8]) -> io::Resu
     manifest.journal_bytes = 0;
     manifest.is_closed = false;
     manifest.notes.clear();
-    manifest.skip_internal_numbers();
     manifest
         .topics
         .values_mut()

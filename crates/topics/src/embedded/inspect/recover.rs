@@ -14,7 +14,6 @@ impl Inspection {
     /// Gives up whatever was found to be lost, so that a gateway starts on the rest. It forgets all notes.
     pub fn repair(mut self) -> Result<(), Error> {
         self.state.manifest.notes.clear();
-        self.state.manifest.skip_internal_numbers();
         self.write().map(drop)
     }
 
@@ -45,7 +44,8 @@ impl Inspection {
         });
         remove_all(&*disk, &of_dropped_topics)?;
 
-        if !manifest.is_closed {
+        let has_crashed = !manifest.is_closed;
+        if has_crashed {
             // Any message may have gone to a consumer after that was last noted.
             for topic in manifest.topics.values_mut() {
                 topic.subscriptions.values_mut().for_each(|it| it.progress.undelivered = topic.next);
@@ -58,6 +58,10 @@ impl Inspection {
         manifest_file::write_both(&*disk, &manifest, &mut first_copy)?;
         disk.sync_names()?;
         remove_all(&*disk, &others)?;
+        if has_crashed {
+            // It may hold messages of a deleted topic. A disk that refuses this must not stop a start.
+            let _ = journal::erase(&*disk);
+        }
         Ok(manifest)
     }
 

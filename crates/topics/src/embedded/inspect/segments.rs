@@ -44,24 +44,21 @@ struct Scan {
 impl SegmentCheck<'_, '_> {
     /// Leaves the topic with what is intact. `files` are the first numbers of those in the folder.
     pub(super) fn run(mut self, files: &BTreeSet<u64>) -> Result<(), Error> {
-        let mut segments = std::mem::take(&mut self.topic.segments);
-        let oldest = segments.front().map_or(self.topic.next, |oldest| oldest.numbers.start);
-        let deleted = files.range(..oldest).map(|&first| segment::file_name(self.id, first));
+        let deleted =
+            files.range(..self.topic.removed_below).map(|&first| segment::file_name(self.id, first));
         self.inspection.leftovers.extend(deleted);
 
-        // A batch that was synced in its segment is in no frame yet, and neither is that segment.
-        let listed = segments.len();
-        let last_listed = segments.back().map(|last| last.numbers.start);
-        for &first in files.range(self.topic.next..).filter(|&&first| Some(first) != last_listed) {
-            segments.push_back(Segment::new(
-                first,
-                random_id_offset()?,
-                self.inspection.state.manifest.running,
-            ));
+        // The manifest may not know a file yet: its batch was synced in it, and is in no frame. Or its
+        // frame is damaged.
+        let mut segments = Vec::from(std::mem::take(&mut self.topic.segments));
+        let listed: BTreeSet<u64> = segments.iter().map(|segment| segment.numbers.start).collect();
+        for &first in files.range(self.topic.removed_below..).filter(|first| !listed.contains(first)) {
+            segments.push(Segment::new(first, random_id_offset()?, self.inspection.state.manifest.running));
         }
+        segments.sort_by_key(|segment| segment.numbers.start);
 
         for (index, segment) in segments.iter().enumerate() {
-            let is_listed = index < listed;
+            let is_listed = listed.contains(&segment.numbers.start);
             if !is_listed && segment.numbers.start > self.topic.next {
                 let problem =
                     format!("follows {} messages that are missing", segment.numbers.start - self.topic.next);
@@ -80,6 +77,9 @@ impl SegmentCheck<'_, '_> {
                 self.inspection.leftovers.push(self.name(segment));
             }
         }
+        // In a backup, a subscription can be newer than the segments. It must not skip what comes next.
+        let read = self.topic.subscriptions.values().map(|subscription| subscription.progress.next);
+        self.topic.next = read.fold(self.topic.next, u64::max);
         Ok(())
     }
 

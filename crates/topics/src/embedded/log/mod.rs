@@ -19,7 +19,9 @@ use super::segment::{self, Index, Mark, Segment};
 use crate::batches::{Batch, Batches};
 use crate::{AckId, Budget, Disk, Error, RunningMicros};
 
-const SEGMENT_TIME: RunningMicros = 3_600_000_000;
+const HOUR: RunningMicros = 3_600_000_000;
+/// Below this size a segment lasts a day and not an hour, so that quiet topics do not swell the manifest.
+const SMALL_SEGMENT: u64 = 1 << 20;
 
 pub(crate) struct Log {
     pub(crate) id: u32,
@@ -84,9 +86,10 @@ impl Log {
     /// Whether the next batch may go into `last`. A segment is at most four journal files long.
     pub(crate) fn may_extend(&self, last: &Segment, now: RunningMicros, journal_bytes: u64) -> bool {
         let most_bytes = if cfg!(test) { 4 * 1024 } else { 4 * journal_bytes };
+        let most_time = if last.size < SMALL_SEGMENT { 24 * HOUR } else { HOUR };
         last.numbers.start >= self.ended_below.load(Relaxed)
             && last.size < most_bytes
-            && now < last.begun + SEGMENT_TIME
+            && now < last.begun + most_time
     }
 
     /// If the last segment starts below `number`, has the next batch begin another.
