@@ -155,8 +155,8 @@ impl Schedule {
                 "seed {seed}: came again"
             );
         }
-        let findings =
-            Inspection::of(Arc::new(store.close().await), Depth::Full).unwrap().findings().to_vec();
+        let stopped = store.close().await.after_power_cut(seed);
+        let findings = Inspection::of(Arc::new(stopped), Depth::Full).unwrap().findings().to_vec();
         assert_eq!(findings, [], "seed {seed}");
     }
 }
@@ -197,5 +197,38 @@ fn nothing_acknowledged_is_lost_in_a_power_cut() {
             };
         }
         runtime().block_on(schedule.check(disk.after_power_cut(seed)));
+    }
+}
+
+#[test]
+fn a_power_cut_at_any_step_of_the_migration_from_format_1_loses_nothing() {
+    let released = SimulatedDisk::default();
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/data/format-1/topics");
+    for entry in std::fs::read_dir(folder).unwrap().map(Result::unwrap) {
+        let file = released.create(entry.file_name().to_str().unwrap()).unwrap();
+        file.write_at(&std::fs::read(entry.path()).unwrap(), 0).unwrap();
+        file.sync().unwrap();
+    }
+    released.sync_names().unwrap();
+    let backlogs = async |disk| {
+        let store = Fixture::open(disk).await.unwrap();
+        let mut backlogs = Vec::new();
+        for subscription in store.topics.subscriptions("projects/") {
+            backlogs.push(subscription.backlog().await.unwrap().messages);
+        }
+        (store.topics.topics("projects/").len(), backlogs)
+    };
+
+    for changes in 0.. {
+        let disk = released.after_kill();
+        disk.fail_after(Some(changes));
+        let has_finished = runtime().block_on(Fixture::open(disk.clone())).is_ok();
+        for seed in 0..8 {
+            let found = runtime().block_on(backlogs(disk.after_power_cut(seed)));
+            assert_eq!(found, (2, vec![2]), "seed {seed}, after {changes} changes");
+        }
+        if has_finished {
+            break;
+        }
     }
 }
