@@ -232,3 +232,28 @@ fn a_power_cut_at_any_step_of_the_migration_from_format_1_loses_nothing() {
         }
     }
 }
+
+#[test]
+fn a_kill_at_any_step_of_recovery_and_a_power_cut_at_any_step_of_the_next_lose_nothing() {
+    let crashed = runtime().block_on(async {
+        let store = Fixture::new().await;
+        store.subscription("s").await.unwrap();
+        store.store(0..3).await;
+        store.disk.after_power_cut(1)
+    });
+    // What each start that is cut short leaves of `disk`, up to the first that is not.
+    let interruptions = |disk: &SimulatedDisk| {
+        let interrupt = |changes| {
+            let disk = disk.after_kill();
+            disk.fail_after(Some(changes));
+            runtime().block_on(Fixture::open(disk.clone())).is_err().then_some(disk)
+        };
+        Vec::from_iter((0..).map_while(interrupt))
+    };
+    for (seed, disk) in (0..).zip(interruptions(&crashed).iter().flat_map(interruptions)) {
+        for seed in 3 * seed..3 * seed + 3 {
+            let drain = async { Fixture::open(disk.after_power_cut(seed)).await.unwrap().drain("s").await };
+            assert_eq!(runtime().block_on(drain), [0, 1, 2], "seed {seed}");
+        }
+    }
+}
