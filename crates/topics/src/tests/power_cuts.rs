@@ -135,7 +135,7 @@ impl Schedule {
     /// Its batch is large enough to be synced in its segment, which puts the file's name on disk.
     async fn make_and_delete_a_topic(&mut self, store: &Fixture) -> Option<()> {
         let topic = topic_or_new(&store.topics, "brief").await.ok()?;
-        let last = (0..6).map(|value| append_to(&topic, value, 0)).last()?;
+        let last = Vec::from_iter((0..6).map(|value| append_to(&topic, value, 0))).pop()?;
         tokio::time::timeout(Duration::from_millis(100), last).await.ok()?;
         store.topics.delete_topic("brief").await.ok()
     }
