@@ -25,6 +25,8 @@ const HEADER: usize = 20;
 const ALIGNMENT: usize = 512;
 const LEAST_BYTES: u64 = if cfg!(test) { 8 * 1024 } else { 64 * 1024 };
 const MOST_BYTES: u64 = if cfg!(test) { 8 * 1024 } else { 8 << 20 };
+/// A file may grow to this many times its size while the checkpoint before it is still running.
+const MOST_GROWTH: u64 = 8;
 
 /// What one sync made durable.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -48,6 +50,8 @@ pub(crate) struct Append {
 pub(crate) struct Journal {
     file: Box<dyn DiskFile>,
     tag: u64,
+    /// The size that each file has at least.
+    least_bytes: u64,
     capacity: u64,
     position: u64,
     frame: Vec<u8>,
@@ -95,11 +99,14 @@ pub(crate) fn allocate(disk: &dyn Disk, bytes: u64) -> io::Result<()> {
     Ok(())
 }
 
-/// Overwrites all that both files hold. A checkpoint must have made it needless.
-pub(crate) fn erase(disk: &dyn Disk) -> io::Result<()> {
+/// Overwrites all that both files hold, and cuts them back to `bytes`. A checkpoint must have made it needless.
+pub(crate) fn erase(disk: &dyn Disk, bytes: u64) -> io::Result<()> {
     let mut buffer = vec![0; 64 * 1024];
     for name in NAMES {
         let file = disk.open(name)?;
+        if file.size()? > bytes {
+            file.truncate(bytes)?;
+        }
         let size = file.size()?;
         for start in (0..size).step_by(buffer.len()) {
             let length = buffer.len().min((size - start) as usize);
@@ -117,14 +124,32 @@ impl Journal {
     pub(crate) fn begin(disk: &dyn Disk, manifest: &Manifest, generation: u64) -> io::Result<Self> {
         let file = disk.open(file_name(generation))?;
         let tag = tag(manifest, generation);
-        Ok(Self { file, tag, capacity: manifest.journal_bytes, position: 0, frame: Vec::new() })
+        let least_bytes = manifest.journal_bytes;
+        Ok(Self { file, tag, least_bytes, capacity: least_bytes, position: 0, frame: Vec::new() })
     }
 
     /// An empty journal takes a frame of any size, and its file grows if need be.
     pub(crate) fn has_room_for(&self, bytes: usize) -> bool {
+        self.position == 0 || self.end_after(bytes) <= self.capacity
+    }
+
+    /// Makes room for a frame, and says whether the limit and the disk allowed that.
+    pub(crate) fn grow_for(&mut self, bytes: usize, disk: &dyn Disk) -> bool {
+        let most_bytes = MOST_GROWTH * self.least_bytes;
+        // It keeps the room until the gateway stops, so it takes none from a disk that is short of it.
+        let has_plenty = disk.space().is_ok_and(|space| space.free >= 8 * most_bytes);
+        let wanted = self.end_after(bytes).next_multiple_of(self.least_bytes / 8);
+        let grow = || fill_with_zeros(&*self.file, self.file.size()?..wanted);
+        let has_grown = has_plenty && wanted <= most_bytes && grow().is_ok();
+        if has_grown {
+            self.capacity = wanted;
+        }
+        has_grown
+    }
+
+    fn end_after(&self, bytes: usize) -> u64 {
         // One sector is for the rounding, and one for the provisional frame.
-        let needed = HEADER + bytes + 2 * ALIGNMENT;
-        self.position == 0 || self.position + needed as u64 <= self.capacity
+        self.position + (HEADER + bytes + 2 * ALIGNMENT) as u64
     }
 
     /// Returns once the frame is on disk. After an error, the next frame takes its place.

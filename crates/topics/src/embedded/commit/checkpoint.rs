@@ -54,6 +54,10 @@ impl Checkpoints {
             std::thread::Builder::new().name("checkpoint".into()).spawn(move || checkpoint.lock().run()).ok();
     }
 
+    pub(super) fn is_running(&self) -> bool {
+        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
+    }
+
     /// Waits for the last one, or tries it again if it failed. `manifest` gets the stamps that it took.
     pub(super) fn finish(&mut self, manifest: &mut Manifest) -> io::Result<()> {
         let Some(unfinished) = self.unfinished.clone() else { return Ok(()) };

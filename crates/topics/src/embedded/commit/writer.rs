@@ -270,7 +270,10 @@ impl Writer {
             self.append(Entry::default(), &[])?;
         }
         let json = serde_json::to_vec(changes)?.len() + self.unjournaled.len() * JSON_PER_BATCH;
-        let has_room = self.journal.as_ref().ok_or_else(closed)?.has_room_for(bytes + json);
+        let journal = self.journal.as_mut().ok_or_else(closed)?;
+        // A checkpoint of many topics takes many syncs, and no acknowledgement should wait for them.
+        let has_room = journal.has_room_for(bytes + json)
+            || (self.checkpoints.is_running() && journal.grow_for(bytes + json, &*self.disk));
         if has_room && self.open_segments.len() < self.manifest.topics.len() + MOST_ENDED_SEGMENTS {
             return Ok(());
         }
@@ -305,7 +308,7 @@ impl Writer {
         self.make_room(0, &[])?;
         self.next_generation()?;
         self.checkpoints.finish(&mut self.manifest)?;
-        journal::erase(&*self.disk)?;
+        journal::erase(&*self.disk, self.manifest.journal_bytes)?;
         self.erase_at = None;
         Ok(())
     }

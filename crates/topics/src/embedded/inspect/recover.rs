@@ -60,7 +60,7 @@ impl Inspection {
         remove_all(&*disk, &others)?;
         if has_crashed {
             // It may hold messages of a deleted topic. A disk that refuses this must not stop a start.
-            let _ = journal::erase(&*disk);
+            let _ = journal::erase(&*disk, manifest.journal_bytes);
         }
         Ok(manifest)
     }
