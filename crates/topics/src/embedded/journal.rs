@@ -64,6 +64,8 @@ pub(crate) struct Generation {
     pub(crate) changes: Vec<Change>,
     pub(crate) appends: Vec<(Append, Bytes)>,
     pub(crate) end: End,
+    /// The file ends among the frames. It never does so by itself, since it grows ahead of them.
+    pub(crate) is_cut_short: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -139,22 +141,29 @@ impl Journal {
         // It keeps the room until the gateway stops, so it takes none from a disk that is short of it.
         let has_plenty = disk.space().is_ok_and(|space| space.free >= 8 * most_bytes);
         let wanted = self.end_after(bytes).next_multiple_of(self.least_bytes / 8);
-        let grow = || fill_with_zeros(&*self.file, self.file.size()?..wanted);
-        let has_grown = has_plenty && wanted <= most_bytes && grow().is_ok();
-        if has_grown {
-            self.capacity = wanted;
-        }
-        has_grown
+        has_plenty && wanted <= most_bytes && self.grow_to(wanted).is_ok()
+    }
+
+    fn grow_to(&mut self, capacity: u64) -> io::Result<()> {
+        fill_with_zeros(&*self.file, self.file.size()?..capacity)?;
+        self.file.sync()?;
+        self.capacity = capacity;
+        Ok(())
     }
 
     fn end_after(&self, bytes: usize) -> u64 {
-        // One sector is for the rounding, and one for the provisional frame.
-        self.position + (HEADER + bytes + 2 * ALIGNMENT) as u64
+        // One sector is for the rounding, one for the provisional frame, and one always stays behind that.
+        self.position + (HEADER + bytes + 3 * ALIGNMENT) as u64
     }
 
     /// Returns once the frame is on disk. After an error, the next frame takes its place.
     pub(crate) fn append(&mut self, entry: &Entry, data: &[&[u8]]) -> io::Result<()> {
-        self.write(entry, data)?;
+        self.encode(entry, data)?;
+        let end = self.end_after(self.frame.len() - HEADER);
+        if end > self.capacity {
+            self.grow_to(end)?;
+        }
+        self.file.write_at(&self.frame, self.position)?;
         self.file.sync()?;
         self.position += self.frame.len().next_multiple_of(ALIGNMENT) as u64;
         Ok(())
@@ -164,10 +173,10 @@ impl Journal {
     /// before it was synced, which tells damage there from a torn write.
     pub(crate) fn append_provisionally(&mut self, entry: &Entry) {
         // Nothing that was acknowledged depends on it.
-        let _ = self.write(entry, &[]);
+        let _ = self.encode(entry, &[]).and_then(|()| self.file.write_at(&self.frame, self.position));
     }
 
-    fn write(&mut self, entry: &Entry, data: &[&[u8]]) -> io::Result<()> {
+    fn encode(&mut self, entry: &Entry, data: &[&[u8]]) -> io::Result<()> {
         let frame = &mut self.frame;
         frame.clear();
         frame.shrink_to(1 << 20);
@@ -182,7 +191,7 @@ impl Journal {
         frame[16..20].copy_from_slice(&(data_length as u32).to_le_bytes());
         let checksum = crc32fast::hash(&frame[12..]);
         frame[8..12].copy_from_slice(&checksum.to_le_bytes());
-        self.file.write_at(frame, self.position)
+        Ok(())
     }
 }
 
@@ -208,20 +217,32 @@ impl Generation {
             offset += length.next_multiple_of(ALIGNMENT);
             expected = offset;
         }
-        let has_begun_another = file.get(expected..).is_some_and(|rest| rest.starts_with(&tag.to_le_bytes()));
-        if has_begun_another && generation.end == End::Whole {
+        let torn_frame_end = read_header(file, expected, tag).map(|header| header.end);
+        if torn_frame_end.is_some() && generation.end == End::Whole {
             generation.end = End::Torn;
         }
+        generation.is_cut_short = torn_frame_end.unwrap_or(expected + HEADER) > file.len();
         generation
     }
 }
 
-/// The entry, its data, and the length of the frame.
-fn read_frame(file: &Bytes, offset: usize, tag: u64) -> Option<(Entry, Bytes, usize)> {
+struct Header {
+    checksum: u32,
+    /// Offsets in the file.
+    json_end: usize,
+    end: usize,
+}
+
+fn read_header(file: &[u8], offset: usize, tag: u64) -> Option<Header> {
     let mut header = file.get(offset..offset + HEADER)?.strip_prefix(&tag.to_le_bytes())?;
     let checksum = header.get_u32_le();
     let json_end = offset + HEADER + header.get_u32_le() as usize;
-    let end = json_end + header.get_u32_le() as usize;
+    Some(Header { checksum, json_end, end: json_end + header.get_u32_le() as usize })
+}
+
+/// The entry, its data, and the length of the frame.
+fn read_frame(file: &Bytes, offset: usize, tag: u64) -> Option<(Entry, Bytes, usize)> {
+    let Header { checksum, json_end, end } = read_header(file, offset, tag)?;
     if crc32fast::hash(file.get(offset + 12..end)?) != checksum {
         return None;
     }

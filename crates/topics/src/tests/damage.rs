@@ -51,7 +51,9 @@ async fn any_file_that_is_missing_short_or_altered_is_named_and_costs_no_message
                 }
                 let findings = inspect(&disk, Depth::Start).findings().to_vec();
                 // Much of a journal in use holds nothing.
-                let may_be_harmless = was_killed && name.starts_with("journal") && damaged == Some(&altered);
+                let may_be_harmless = was_killed
+                    && name.starts_with("journal")
+                    && damaged.is_some_and(|it| it.len() >= 8 * 1024);
                 assert!(
                     may_be_harmless || findings.iter().any(|it| it.file.ends_with(&name)),
                     "{name}: {findings:?}"
@@ -192,4 +194,19 @@ async fn a_repair_keeps_the_segments_that_only_a_damaged_frame_knew_of() {
         replace(&disk, "journal.0", &journal);
         assert_eq!(open_or_repair(disk).await, (vec![0, 1, 2, 40], true));
     }
+}
+
+#[tokio::test]
+async fn a_journal_that_has_grown_is_named_if_it_is_cut_among_its_frames() {
+    let store = Fixture::new().await;
+    let labels = [("large".to_owned(), "x".repeat(40_000))].into();
+    let settings = TopicSettings { name: "u".into(), labels, ..Default::default() };
+    store.topics.create_topic(settings).await.unwrap();
+    let whole = store.disk.after_kill();
+    assert_eq!(inspect(&whole, Depth::Start).findings(), []);
+    let name =
+        ["journal.0", "journal.1"].into_iter().max_by_key(|name| contents(&whole, name).len()).unwrap();
+    let disk = whole.after_kill();
+    disk.open(name).unwrap().truncate(20_000).unwrap();
+    assert!(matches!(Fixture::open(disk).await, Err(Error::Loss(loss)) if loss.file.ends_with(name)));
 }

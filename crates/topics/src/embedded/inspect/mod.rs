@@ -108,7 +108,7 @@ impl Inspection {
         let state = if depth == Depth::Live {
             State::read_live(&*disk, &names)?
         } else {
-            State::read(&*disk, &names)?
+            State::read(&*disk, &names, depth)?
         };
         let leftovers = names.iter().filter(|name| format_1::is_document(name)).cloned().collect();
         let mut inspection = Self { disk, state, unsettled: Vec::new(), leftovers };

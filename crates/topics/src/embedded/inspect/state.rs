@@ -5,7 +5,7 @@ use std::io;
 
 use bytes::Bytes;
 
-use super::{Finding, Severity, format_1};
+use super::{Depth, Finding, Severity, format_1};
 use crate::disk::{is_zero, read_if_present};
 use crate::embedded::journal::{self, End, Generation};
 use crate::embedded::manifest::Manifest;
@@ -31,12 +31,12 @@ pub(super) struct State {
 
 impl State {
     /// `names` are those of the folder's files.
-    pub(super) fn read(disk: &dyn Disk, names: &[String]) -> Result<Self, Error> {
+    pub(super) fn read(disk: &dyn Disk, names: &[String], depth: Depth) -> Result<Self, Error> {
         let mut state = Self::read_manifest(disk)?;
         if state.whole_copy.is_some() {
             let generation = state.manifest.generation;
-            state.read_journal(disk, generation)?;
-            state.read_journal(disk, generation + 1)?;
+            state.read_journal(disk, generation, depth)?;
+            state.read_journal(disk, generation + 1, depth)?;
         } else if names.iter().any(|name| format_1::is_document(name)) {
             state.findings.clear();
             state.manifest = format_1::read(disk, names, &mut state.findings)?;
@@ -50,7 +50,7 @@ impl State {
     pub(super) fn read_live(disk: &dyn Disk, names: &[String]) -> Result<Self, Error> {
         for reading in 1..=MOST_READINGS {
             let is_final = reading >= READINGS_OF_DAMAGE;
-            let state = match Self::read(disk, names) {
+            let state = match Self::read(disk, names, Depth::Live) {
                 Err(Error::Io(_)) if !is_final => continue,
                 state => state?,
             };
@@ -91,7 +91,7 @@ impl State {
         Ok(state)
     }
 
-    fn read_journal(&mut self, disk: &dyn Disk, generation: u64) -> Result<(), Error> {
+    fn read_journal(&mut self, disk: &dyn Disk, generation: u64, depth: Depth) -> Result<(), Error> {
         if self.manifest.journal_bytes == 0 {
             return Ok(());
         }
@@ -101,9 +101,11 @@ impl State {
         let file = Bytes::from(file.unwrap_or_default());
         let read = Generation::read(&file, journal::tag(&self.manifest, generation));
 
+        // A running gateway can make the file longer while it is read.
+        let is_cut_short = read.is_cut_short && depth != Depth::Live;
         let fault = if is_missing {
             Some("is missing")
-        } else if (file.len() as u64) < self.manifest.journal_bytes {
+        } else if is_cut_short || (file.len() as u64) < self.manifest.journal_bytes {
             Some("is short")
         } else if read.end == End::Damaged || (self.manifest.is_closed && !is_zero(&file)) {
             Some("is altered")
