@@ -118,9 +118,7 @@ pub(crate) fn check_place(field: &str, id: &str) -> Result<(), Refusal> {
 /// A subfolder becomes part of an MQTT topic, so it can hold no wildcard, and none of the
 /// characters for which a subscriber may drop its connection [MQTT-1.5.3].
 pub(crate) fn check_subfolder(field: &str, subfolder: &str) -> Result<(), Refusal> {
-    let is_barred = |c: char| {
-        matches!(c, '+' | '#' | '\u{fdd0}'..='\u{fdef}') || c.is_control() || c as u32 & 0xfffe == 0xfffe
-    };
+    let is_barred = |c: char| matches!(c, '+' | '#') || is_barred_in_mqtt(c);
     if subfolder.chars().nth(MAX_SUBFOLDER_CHARS).is_some() || subfolder.contains(is_barred) {
         return Err(Refusal::invalid(
             field,
@@ -128,6 +126,11 @@ pub(crate) fn check_subfolder(field: &str, subfolder: &str) -> Result<(), Refusa
         ));
     }
     Ok(())
+}
+
+/// Whether a client may drop its connection when it is sent this character in a string [MQTT-1.5.3].
+pub(crate) fn is_barred_in_mqtt(c: char) -> bool {
+    c.is_control() || ('\u{fdd0}'..='\u{fdef}').contains(&c) || u32::from(c) & 0xfffe == 0xfffe
 }
 
 /// The rule for a name that a caller makes up: a user, or an agent that is not a device.

@@ -8,7 +8,7 @@ use weirgate_topics::{Attribute, Topic};
 use crate::activity::{Note, Outcome};
 use crate::identity::Actor;
 use crate::ingest::Setback;
-use crate::names::{check_subfolder, excerpt};
+use crate::names::{check_subfolder, excerpt, is_barred_in_mqtt};
 use crate::pulse::STALL;
 use crate::{Entry, EventType, Gateway, MessageKind, Now, Refusal, Stored, Upload};
 
@@ -126,12 +126,9 @@ impl Gateway {
     }
 }
 
-/// Text from outside, without a secret, and without the characters for which a consumer over MQTT may
-/// drop its connection [MQTT-1.5.3].
+/// Text from outside, without a secret, and fit for a consumer over MQTT.
 fn as_attribute(text: &str) -> String {
-    let is_barred =
-        |c: char| c.is_control() || ('\u{fdd0}'..='\u{fdef}').contains(&c) || u32::from(c) & 0xfffe == 0xfffe;
-    excerpt(text, MAX_ATTRIBUTE_BYTES).replace(is_barred, "?")
+    excerpt(text, MAX_ATTRIBUTE_BYTES).replace(is_barred_in_mqtt, "?")
 }
 
 /// `payload`, with each JWT cut after its first three characters.

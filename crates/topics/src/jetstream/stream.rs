@@ -72,6 +72,21 @@ pub(super) fn encode(
     out.split().freeze()
 }
 
+fn decode(stream: &str, number: u64, stored_at: UnixMicros, mut bytes: Bytes) -> Result<Message, Error> {
+    let damaged =
+        || Error::Damaged { file: stream.to_owned(), cause: format!("message {number} is cut short") };
+    let id = match bytes.try_get_u8().map_err(|_| damaged())? {
+        1 => number,
+        VERSION => bytes.try_get_u64_le().map_err(|_| damaged())?,
+        found => return Err(Error::NewerFormat { file: stream.to_owned(), found: found.into() }),
+    };
+    let kept_time = bytes.try_get_i64_le().map_err(|_| damaged())?;
+    let length = bytes.try_get_u32_le().ok().filter(|&length| length as usize <= bytes.len());
+    let attributes = bytes.split_to(length.ok_or_else(damaged)? as usize);
+    let time = if kept_time == 0 { stored_at } else { kept_time };
+    Ok(Message { id, number, time, attributes, payload: bytes })
+}
+
 impl Stream {
     pub(super) fn new(engines: &Engines, id: u32, base: u64) -> Arc<Self> {
         let (name, (seen, is_removed)) = (format!("{}-{id:08x}", engines.name), Default::default());
@@ -128,25 +143,8 @@ impl Stream {
         *self.seen.lock()
     }
 
-    pub(super) fn decode(
-        &self,
-        place: u64,
-        stored_at: UnixMicros,
-        mut bytes: Bytes,
-    ) -> Result<Message, Error> {
-        let damaged =
-            || Error::Damaged { file: self.name.clone(), cause: format!("message {place} is cut short") };
-        let number = self.base + place;
-        let id = match bytes.try_get_u8().map_err(|_| damaged())? {
-            1 => number,
-            VERSION => bytes.try_get_u64_le().map_err(|_| damaged())?,
-            found => return Err(Error::NewerFormat { file: self.name.clone(), found: found.into() }),
-        };
-        let kept_time = bytes.try_get_i64_le().map_err(|_| damaged())?;
-        let length = bytes.try_get_u32_le().ok().filter(|&length| length as usize <= bytes.len());
-        let attributes = bytes.split_to(length.ok_or_else(damaged)? as usize);
-        let time = if kept_time == 0 { stored_at } else { kept_time };
-        Ok(Message { id, number, time, attributes, payload: bytes })
+    pub(super) fn decode(&self, place: u64, stored_at: UnixMicros, bytes: Bytes) -> Result<Message, Error> {
+        decode(&self.name, self.base + place, stored_at, bytes)
     }
 
     /// `None` if that message has expired.
@@ -250,5 +248,19 @@ impl Publisher {
             *records = &records[end..];
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Attribute;
+
+    #[test]
+    fn a_message_in_the_first_layout_keeps_its_number_as_its_id() {
+        let stored = Bytes::from_static(b"\x01\0\0\0\0\0\0\0\0\x07\0\0\0\0\x04\0pump21.5");
+        let message = decode("stream", 42, 1_000, stored).unwrap();
+        assert_eq!((message.id, message.time, &message.payload[..]), (42, 1_000, &b"21.5"[..]));
+        assert_eq!(message.attribute(Attribute::DeviceId), Some("pump"));
     }
 }
