@@ -12,7 +12,7 @@ use rustls::pki_types::pem::PemObject as _;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use weirgate_client::Connector;
 
-use super::serving::{Serving, read, refused_start};
+use super::serving::{Serving, read, refused_start, start_in_year};
 use super::*;
 
 const CA: &str = "data/certs/ca.pem";
@@ -20,13 +20,6 @@ const SERVER: &str = "data/certs/server.pem";
 
 async fn start(folder: &Path) -> Serving {
     Serving::start(folder, &mut weirgate(folder)).await
-}
-
-async fn start_in_year(folder: &Path, year: u32) -> Serving {
-    let mut command = Command::new("faketime");
-    command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("TZ", "UTC");
-    command.args(["--exclude-monotonic", &format!("{year}-01-01 00:00:01"), env!("CARGO_BIN_EXE_weirgate")]);
-    Serving::start(folder, &mut command).await
 }
 
 /// Shakes hands as a device with the right time, and checks that one with any other would agree.

@@ -15,6 +15,7 @@ mod restored_ids;
 mod serving;
 mod settings;
 mod simulate;
+mod wrong_clock;
 
 use std::path::Path;
 use std::process::Stdio;

@@ -75,6 +75,13 @@ impl Drop for Serving {
     }
 }
 
+pub(super) async fn start_in_year(folder: &Path, year: u32) -> Serving {
+    let mut command = Command::new("faketime");
+    command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("TZ", "UTC");
+    command.args(["--exclude-monotonic", &format!("{year}-01-01 00:00:01"), env!("CARGO_BIN_EXE_weirgate")]);
+    Serving::start(folder, &mut command).await
+}
+
 /// Runs a `serve` that is expected to end by itself.
 pub(super) async fn refused_start(command: &mut Command) -> Ran {
     finish(command.args(SERVE), b"").await

@@ -257,3 +257,23 @@ fn a_kill_at_any_step_of_recovery_and_a_power_cut_at_any_step_of_the_next_lose_n
         }
     }
 }
+
+#[test]
+fn a_power_cut_while_the_journal_grows_is_not_taken_for_damage() {
+    for changes in 0.. {
+        let (disk, has_finished) = runtime().block_on(async {
+            let store = Fixture::new().await;
+            store.disk.fail_after(Some(changes));
+            let labels = [("large".to_owned(), "x".repeat(20_000))].into();
+            let settings = TopicSettings { name: "u".into(), labels, ..Default::default() };
+            let has_finished = store.topics.create_topic(settings).await.is_ok();
+            (store.disk, has_finished)
+        });
+        for seed in 0..16 {
+            runtime().block_on(Fixture::open(disk.after_power_cut(seed))).unwrap();
+        }
+        if has_finished {
+            break;
+        }
+    }
+}
