@@ -54,6 +54,9 @@ async fn check_folder(folder: &DataFolder, repairs: bool, as_json: bool) -> Resu
     );
     ensure!(folder.has_been_used(), never_started(folder));
     let _lock = repairs.then(|| folder.lock()).transpose().context("stop the gateway before a repair")?;
+    if repairs {
+        folder.storage().make_room();
+    }
     let is_running = !repairs && folder.is_locked();
     let report = Report::of(folder, if is_running { Depth::Live } else { Depth::Full }).await?;
     report.print(as_json)?;
@@ -66,19 +69,17 @@ async fn check_folder(folder: &DataFolder, repairs: bool, as_json: bool) -> Resu
             "there is damage, but nothing that anyone waits for is lost; the next start repairs it",
         )),
         Some(Severity::Loss) => Err(Exit::Failed.because(
-            "the gateway will not start on this. Put the files back from a copy, or restore a backup, \
-             or stop the gateway and give up what is lost with `weirgate check --repair`",
+            "the gateway will not start on this. Put the files back from a copy, or move the folder away and \
+             restore a backup, or stop the gateway and give up what is lost with `weirgate check --repair`",
         )),
     }
 }
 
 async fn check_backup(path: &Path, data: &DataFolder, as_json: bool) -> Result<()> {
     let file = text::open(path)?;
-    // The container has no folder for temporary files.
-    let scratch =
-        tempfile::Builder::new().prefix("check-").tempdir_in(&data.0).or_else(|_| tempfile::tempdir());
-    let scratch =
-        scratch.context("cannot make a folder to unpack the backup in; give a --data-dir with room")?;
+    let scratch = data
+        .scratch("check-")
+        .context("cannot make a folder to unpack the backup in; give a --data-dir with room")?;
     let unpacked = backup::unpack(file, scratch.path(), &|_| Ok(()));
     let folder = DataFolder(scratch.path().to_owned());
     if !folder.certificate("ca.pem").exists() {

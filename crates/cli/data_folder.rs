@@ -20,6 +20,11 @@ const LOCK_PATIENCE: Duration = Duration::from_millis(100);
 pub(crate) struct DataFolder(pub(crate) PathBuf);
 
 impl DataFolder {
+    /// Inside this folder if that can be written, since the container has none for temporary files.
+    pub(crate) fn scratch(&self, prefix: &str) -> std::io::Result<tempfile::TempDir> {
+        tempfile::Builder::new().prefix(prefix).tempdir_in(&self.0).or_else(|_| tempfile::tempdir())
+    }
+
     pub(crate) fn registry(&self) -> PathBuf {
         self.0.join("registry.sqlite")
     }

@@ -80,9 +80,9 @@ impl Archive<'_> {
         Ok(self.append(SEAL, format.len() as u64, format.as_bytes())?)
     }
 
-    /// The data folder is the one place that is sure to be writable.
     async fn copy_registry(&mut self) -> Result<()> {
-        let scratch = tempfile::Builder::new().prefix("backup-").tempdir_in(&self.folder.0)?;
+        let scratch =
+            self.folder.scratch("backup-").context("cannot make a folder for a copy of the registry")?;
         let copy = scratch.path().join("registry.sqlite");
         Store::copy_sqlite(&self.folder.registry(), &copy).await.context("cannot copy registry.sqlite")?;
         let file = File::open(&copy)?;

@@ -249,7 +249,7 @@ impl Gateway {
     pub(crate) fn check_storage(&self, topic: &Topic, copy: Option<&Topic>) -> Result<(), Setback> {
         let busy = |why, millis| Err(Setback::Busy(Refusal::Unavailable(why), Duration::from_millis(millis)));
         if self.counters.disk_is_full.load(Relaxed) {
-            busy("the gateway's disk is full of unread telemetry", 500)
+            busy("the gateway's disk is full", 500)
         } else if topic.is_failing() || copy.is_some_and(Topic::is_failing) {
             busy(
                 if self.cluster.is_some() {

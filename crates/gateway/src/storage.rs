@@ -20,7 +20,6 @@ const REGISTRY: &str = "registry.sqlite";
 const REVISION: &str = "registry_revision";
 /// Zero while the registry is open.
 const CHECKSUM: &str = "registry_checksum";
-/// With less free, a start gives up the spare file, since SQLite must make its side files.
 const ROOM_TO_START: u64 = 4 << 20;
 const REPLACE_REGISTRY: &str = "Put the one from a backup in its place, without any registry.sqlite-wal, \
     or move it away to go on with no devices. A repair then keeps every message";
@@ -52,12 +51,19 @@ impl Storage {
         Ok(survey)
     }
 
+    /// Gives up the spare file if the disk is nearly full, since SQLite needs room for its side files.
+    pub fn make_room(&self) {
+        if self.topics.space().is_ok_and(|space| space.free < ROOM_TO_START) {
+            release_spare(&*self.topics);
+        }
+    }
+
     /// Has the next start take the registry for one that has gone back in time.
     pub async fn mark_restored(&self) -> Result<(), Refusal> {
         let store = self.open_registry().await?;
         let marked = store.set_counter(Counter::FileCreated, 0).await;
         store.close().await;
-        marked.map_err(|error| self.registry_error(error))
+        marked.map_err(|error| self.sqlite_error(error))
     }
 
     async fn open_registry(&self) -> Result<Store, Refusal> {
@@ -66,7 +72,7 @@ impl Storage {
             let created = File::options().mode(0o600).create(true).append(true).open(&self.registry);
             created.map_err(|error| self.registry_error(error))?;
         }
-        Store::open_sqlite(&self.registry).await.map_err(|error| self.registry_error(error))
+        Store::open_sqlite(&self.registry).await.map_err(|error| self.sqlite_error(error))
     }
 
     fn side_file(&self, suffix: &str) -> PathBuf {
@@ -85,6 +91,15 @@ impl Storage {
     async fn registry_checksum(&self) -> Result<u64, Refusal> {
         let path = self.registry.clone();
         blocking(move || checksum(&path).map_err(|error| format!("{REGISTRY}: {error}"))).await
+    }
+
+    fn sqlite_error(&self, error: weirgate_registry::Error) -> Refusal {
+        if !error.is_unwritable() {
+            return self.registry_error(error);
+        }
+        self.registry_error(format_args!(
+            "{error}. The disk takes no writes: free some space or inodes, or copy the data folder to another disk"
+        ))
     }
 
     fn registry_error(&self, error: impl std::fmt::Display) -> Refusal {
@@ -107,7 +122,6 @@ impl Survey {
         if registry.is_none() {
             return Err(Refusal::Precondition(format!("{REGISTRY} cannot be repaired. {REPLACE_REGISTRY}.")));
         }
-        release_spare(&*storage.topics);
         if registry_finding.is_some() {
             storage.mark_restored().await?;
         }
@@ -134,7 +148,7 @@ impl Survey {
             Err(error) if error.is_damage() => {
                 return loss(REGISTRY, format!("is short or altered ({error}). {REPLACE_REGISTRY}"));
             }
-            Err(error) => return Err(self.storage.registry_error(error)),
+            Err(error) => return Err(self.storage.sqlite_error(error)),
         };
         let Summary { format, revision, projects, .. } = *self.registry.insert(summary);
 
@@ -178,9 +192,7 @@ impl Survey {
 impl Gateway {
     /// Verifies and opens a single node's files, and makes good what the last stop left undone.
     pub async fn open(storage: Storage, clock: Clock, options: Options) -> Result<Arc<Self>, Refusal> {
-        if storage.topics.space().is_ok_and(|space| space.free < ROOM_TO_START) {
-            release_spare(&*storage.topics);
-        }
+        storage.make_room();
         if storage.side_file("-journal").exists() {
             // A first start was killed while it made the registry. Only a writer can roll that back.
             storage.open_registry().await?.close().await;

@@ -31,6 +31,8 @@ pub trait Disk: Send + Sync + 'static {
 
 pub trait DiskFile: Send + Sync {
     fn size(&self) -> io::Result<u64>;
+    /// `None` if the file has been removed since it was opened.
+    fn size_in_folder(&self) -> io::Result<Option<u64>>;
     /// A number that changes whenever anyone writes to the file.
     fn stamp(&self) -> io::Result<i64>;
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
@@ -107,6 +109,11 @@ impl Disk for Folder {
 impl DiskFile for File {
     fn size(&self) -> io::Result<u64> {
         Ok(self.metadata()?.len())
+    }
+
+    fn size_in_folder(&self) -> io::Result<Option<u64>> {
+        let metadata = self.metadata()?;
+        Ok((metadata.nlink() > 0).then_some(metadata.len()))
     }
 
     /// The time of the last change, which unlike that of the last modification cannot be set.

@@ -258,6 +258,12 @@ impl DiskFile for Handle {
         Ok(self.disk.0.state.lock().files[self.file].now.len() as u64)
     }
 
+    fn size_in_folder(&self) -> io::Result<Option<u64>> {
+        let state = self.disk.0.state.lock();
+        let is_named = state.names.values().any(|&file| file == self.file);
+        Ok(is_named.then(|| state.files[self.file].now.len() as u64))
+    }
+
     fn stamp(&self) -> io::Result<i64> {
         Ok(self.disk.0.state.lock().files[self.file].stamp)
     }

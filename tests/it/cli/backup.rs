@@ -74,7 +74,8 @@ async fn a_damaged_backup_restores_nothing_and_existing_data_is_never_overwritte
 
     let whole = std::fs::read(server.path("copy.tar.gz")).unwrap();
     let mut flipped = whole.clone();
-    flipped[whole.len() / 2] ^= 1;
+    // One flipped bit in a compressed run of zeros can leave the contents as they were.
+    flipped[whole.len() / 2..][..64].iter_mut().for_each(|byte| *byte ^= 1);
     let unsealed = gzip(&[0; 1_024]);
     for damaged in
         [&whole[..whole.len() - 4], &whole[..whole.len() / 2], &flipped, &unsealed, b"", b"id,public_key"]

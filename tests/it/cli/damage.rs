@@ -156,13 +156,30 @@ async fn a_registry_that_is_cut_short_is_named_and_the_one_from_a_backup_takes_i
     assert_eq!(payloads(&server.drain("events").await), TEXTS);
 }
 
-#[tokio::test]
-async fn a_folder_in_format_1_that_has_lost_a_topics_file_is_refused_and_its_messages_can_be_saved() {
+async fn stopped_in_format_1() -> Server {
     let server = stopped(Signal::TERM).await;
     let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/format-1");
     let replace =
         format!("rm -r data/topics data/registry*; cp -r {fixture}/topics {fixture}/registry.sqlite data");
-    shell(server.folder.path(), &format!("{replace}; rm data/topics/cd7a90e5.topic")).await.ok();
+    shell(server.folder.path(), &replace).await.ok();
+    server
+}
+
+#[tokio::test]
+async fn a_folder_in_format_1_whose_only_segment_is_missing_or_empty_is_refused() {
+    for command in ["rm", "truncate -s 0"] {
+        let server = stopped_in_format_1().await;
+        shell(server.folder.path(), &format!("{command} data/topics/cd7a90e5-*.log")).await.ok();
+        refused_start(&mut weirgate(server.folder.path())).await.gives(1, &["topics/cd7a90e5-"]);
+        server.run("check --repair").await.gives(0, &["Repaired"]);
+        assert_eq!(server.start_again().await.drain("events").await.len(), 0);
+    }
+}
+
+#[tokio::test]
+async fn a_folder_in_format_1_that_has_lost_a_topics_file_is_refused_and_its_messages_can_be_saved() {
+    let server = stopped_in_format_1().await;
+    std::fs::remove_file(server.path("data/topics/cd7a90e5.topic")).unwrap();
 
     refused_start(&mut weirgate(server.folder.path())).await.gives(1, &["cd7a90e5.topic is missing"]);
     server.run("check --repair").await.gives(0, &["recovered-cd7a90e5: 3 messages"]);

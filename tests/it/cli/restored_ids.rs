@@ -116,6 +116,23 @@ async fn a_device_that_is_made_again_goes_on_from_its_last_config_version() {
     server.run("import fleet.json").await;
     assert_eq!(first_version().await, "4");
     assert_eq!(server.admin.get(&device_name("pump")).await.unwrap()["numId"], "77");
+
+    server.run("export earlier.json").await.ok();
+    assert_eq!(set_config(&server, "later").await, 5);
+    server.admin.delete(&device_name("pump")).await.unwrap();
+    server.run("import earlier.json").await;
+    assert_eq!(first_version().await, "6");
+}
+
+#[tokio::test]
+async fn a_version_that_was_imported_near_the_limit_does_not_come_back_after_a_restore() {
+    let server = Server::relaxed().await;
+    let device =
+        json!({ "id": "pump", "config": { "version": "2140000000", "binaryData": base64("imported") } });
+    server.admin.post(&format!("{REGISTRY}:import"), json!({ "devices": [device] })).await.unwrap();
+    let backup = server.run("backup -").await.bytes;
+    assert_eq!(set_config(&server, "lost").await, 2_140_000_001);
+    assert!((2_140_005_000..1 << 31).contains(&set_config(&restored(&backup).await, "new").await));
 }
 
 #[tokio::test]

@@ -13,6 +13,8 @@ pub(super) const VERSION_LIMIT: u64 = 1 << 31;
 /// which keeps two restores of one backup apart, as nothing that the backup holds can.
 const SKIPPED: std::ops::Range<u64> = 1 << 20..1 << 23;
 
+/// From here on there is no room to skip that far, so such a device takes steps of its own.
+const NEAR_THE_LIMIT: u64 = VERSION_LIMIT - 2 * SKIPPED.end;
 /// What is remembered of a deleted device that had nothing but an empty version 1.
 const NEVER_CONFIGURED: u64 = 0;
 
@@ -23,7 +25,7 @@ pub(super) fn version_to_remember(last: Option<Version>) -> u64 {
 
 /// The registry has gone back in time, so new versions go on far beyond those that it may have given since.
 pub(crate) async fn skip_config_versions(store: &Store) -> Result<(), Refusal> {
-    let highest = store.highest_config_version(VERSION_LIMIT - 2 * SKIPPED.end).await?;
+    let highest = store.highest_config_version(NEAR_THE_LIMIT).await?;
     let least = highest + random_in(SKIPPED);
     store.set_counter(Counter::LeastConfigVersion, least).await?;
     tracing::info!(least, "the registry was restored or copied, so new config versions skip ahead");
@@ -49,7 +51,14 @@ impl Gateway {
     /// The version that follows `current` for the device with this name.
     pub(super) async fn next_config_version(&self, name: &str, current: u64) -> Result<u64, Refusal> {
         let of_deleted = self.config_version_of_deleted(name).await?.unwrap_or(0);
-        let next = self.least_config_version.max(current.max(of_deleted) + 1);
+        let last = current.max(of_deleted);
+        let long_step = (VERSION_LIMIT.saturating_sub(last) / 1024).max(1);
+        let step = if self.was_restored() && last >= NEAR_THE_LIMIT {
+            random_in(long_step..2 * long_step)
+        } else {
+            1
+        };
+        let next = self.least_config_version.max(last + step);
         if next == VERSION_LIMIT {
             return Err(Refusal::Precondition(
                 "The device has used up its config versions, which stay below 2^31. Create it under another id.".into(),

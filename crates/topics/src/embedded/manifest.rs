@@ -189,6 +189,11 @@ impl StoredTopic {
         }
     }
 
+    /// Nobody can read it any more, so its files are being removed.
+    pub(crate) fn is_gone(&self) -> bool {
+        self.deleted && self.subscriptions.is_empty()
+    }
+
     /// The numbers that someone has yet to acknowledge. With no subscription, that is all of them.
     pub(crate) fn unread(&self) -> RangeSet<u64> {
         if self.subscriptions.is_empty() {

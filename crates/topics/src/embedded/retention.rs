@@ -75,8 +75,9 @@ impl Store {
         upkeep.disk_is_full = upkeep.space.free < reserve;
         upkeep.disk_is_low = upkeep.space.free < 4 * reserve;
         if upkeep.disk_is_low {
-            upkeep.largest_backlog =
-                holdings.iter().flat_map(Holding::backlogs).max_by_key(|(_, bytes)| *bytes);
+            let backlogs =
+                holdings.iter().filter(|it| !it.topic.settings.internal).flat_map(Holding::backlogs);
+            upkeep.largest_backlog = backlogs.filter(|(_, bytes)| *bytes > 0).max_by_key(|(_, bytes)| *bytes);
         }
         if !upkeep.disk_is_full {
             let disk = self.disk.clone();

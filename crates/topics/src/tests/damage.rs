@@ -210,3 +210,21 @@ async fn a_journal_that_has_grown_is_named_if_it_is_cut_among_its_frames() {
     disk.open(name).unwrap().truncate(20_000).unwrap();
     assert!(matches!(Fixture::open(disk).await, Err(Error::Loss(loss)) if loss.file.ends_with(name)));
 }
+
+#[tokio::test]
+async fn a_segment_that_is_removed_or_cut_while_it_is_written_is_noticed_and_mended() {
+    for is_removed in [true, false] {
+        let store = Fixture::new().await;
+        store.subscription("s").await.unwrap();
+        store.store(0..3).await;
+        let name = segment_files(&store.disk).remove(0);
+        match is_removed {
+            true => store.disk.remove(&name).unwrap(),
+            false => store.disk.open(&name).unwrap().truncate(100).unwrap(),
+        }
+        store.store(3..5).await;
+        assert!(store.topic.is_damaged());
+        let stopped = store.close().await.after_power_cut(1);
+        assert_eq!(Fixture::open(stopped).await.unwrap().drain("s").await, list(0..5));
+    }
+}

@@ -205,9 +205,12 @@ impl Batch<'_> {
         gateway_ids: &BTreeSet<String>,
         outcome: Imported,
     ) -> DeviceOutcome {
-        if let Some(config) = device.config.as_mut().filter(|config| config.number == 0) {
-            let name = self.registry.map(|registry| format!("{}/devices/{}", registry.name, device.id));
-            let of_deleted = name.and_then(|name| self.plan.deleted.get(&name).copied());
+        let name = self.registry.map(|registry| format!("{}/devices/{}", registry.name, device.id));
+        let of_deleted = name.and_then(|name| self.plan.deleted.get(&name).copied());
+        // The file gives no version, or one that a deleted device of this name has reached.
+        let needs_version =
+            |number| number == 0 || (outcome == Imported::Created && Some(number) <= of_deleted);
+        if let Some(config) = device.config.as_mut().filter(|config| needs_version(config.number)) {
             config.number = self.gateway.first_config_version(of_deleted, &config.data);
         }
         let mut gateways = Vec::new();

@@ -156,10 +156,17 @@ impl Writer {
     fn write_to_segment(&mut self, log: &Log, batch: &mut Batch) -> io::Result<Extension> {
         let now = self.running.now();
         let last = self.manifest.topics.get(&log.id).and_then(|topic| topic.segments.back());
-        let last = last.filter(|last| log.may_extend(last, now, self.manifest.journal_bytes));
+        let mut last = last.filter(|last| log.may_extend(last, now, self.manifest.journal_bytes)).cloned();
+        if let Some(segment) = &last
+            && !self.is_whole(log.id, segment)?
+        {
+            log.report_damage(&segment.numbers);
+            log.end_segment_below(segment.numbers.end);
+            last = None;
+        }
         let is_new = last.is_none();
         let mut segment =
-            last.cloned().unwrap_or_else(|| Segment::new(batch.numbers.start, log.batches.id_offset, now));
+            last.unwrap_or_else(|| Segment::new(batch.numbers.start, log.batches.id_offset, now));
 
         let offset = segment.size;
         let mut marks: Vec<Mark> = Vec::new();
@@ -178,6 +185,15 @@ impl Writer {
         let file = self.open_segment(log.id, &segment, is_new)?;
         file.write_at(&batch.records, offset)?;
         Ok(Extension { segment, offset, marks })
+    }
+
+    /// False if another program has removed its file or cut it short.
+    fn is_whole(&mut self, topic: u32, segment: &Segment) -> io::Result<bool> {
+        match self.open_segment(topic, segment, false) {
+            Ok(file) => Ok(file.size_in_folder()? >= Some(segment.size)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 
     fn open_segment(&mut self, topic: u32, segment: &Segment, is_new: bool) -> io::Result<&dyn DiskFile> {
@@ -283,11 +299,37 @@ impl Writer {
     fn next_generation(&mut self) -> io::Result<()> {
         // The file that comes next holds the generation that the last checkpoint makes needless.
         self.checkpoints.finish(&mut self.manifest)?;
+        self.mend_segments()?;
         let ended = self.manifest.generation;
         self.journal = Some(Journal::begin(&*self.disk, &self.manifest, ended + 1)?);
         self.manifest.generation = ended + 1;
         self.unjournaled.clear();
         self.begin_checkpoint(Some(ended));
+        Ok(())
+    }
+
+    /// Another program may have removed or cut a segment, and the journal's copy is about to go.
+    fn mend_segments(&mut self) -> io::Result<()> {
+        for (&(topic, first), file) in &mut self.open_segments {
+            let is_deleted = self.manifest.topics.get(&topic).is_none_or(|topic| topic.is_gone());
+            let Some(segment) = self.manifest.segment_mut(topic, first).filter(|_| !is_deleted) else {
+                continue;
+            };
+            let size = file.size_in_folder()?;
+            if size >= Some(segment.size) {
+                continue;
+            }
+            let name = segment::file_name(topic, first);
+            tracing::warn!(file = name, "a segment is missing or short, and is written again");
+            self.must_replay = true;
+            if size.is_none() {
+                let mut bytes = vec![0; file.size()? as usize];
+                file.read_at(&mut bytes, 0)?;
+                let copy = self.disk.create(&name)?;
+                copy.write_at(&bytes, 0)?;
+                *file = copy;
+            }
+        }
         Ok(())
     }
 

@@ -74,6 +74,16 @@ pub(super) fn read(
         let end = following.map_or(topic.next, |(_, first)| *first);
         topic.segments.push_back(Segment { numbers: first..end, ..Segment::new(first, 0, 0) });
     }
+
+    // Format 1 never deleted a topic's last segment.
+    for (id, topic) in manifest.topics.iter().filter(|(_, topic)| topic.next > 1 && topic.segments.is_empty())
+    {
+        let problem = format!(
+            "is missing, with all unread messages of {}. A repair gives them up",
+            topic.settings.name
+        );
+        findings.push(Finding::in_topics(&format!("{id:08x}-*.log"), Severity::Loss, problem));
+    }
     Ok(manifest)
 }
 

@@ -126,7 +126,7 @@ impl Inspection {
 
         for (id, mut topic) in topics {
             let files = files.remove(&id).unwrap_or_default();
-            if topic.deleted && topic.subscriptions.is_empty() {
+            if topic.is_gone() {
                 inspection.leftovers.extend(files.iter().map(|&first| segment::file_name(id, first)));
                 continue;
             }

@@ -200,7 +200,12 @@ impl SegmentCheck<'_, '_> {
         let waited_for = self.topic.unread();
         let count: u64 = damaged.iter().map(|range| range.end - range.start).sum();
         let unread: u64 = damaged.iter().map(|range| count_within(&waited_for, range)).sum();
+        // Format 1 kept no sizes. Where even acknowledged messages are gone from the end, later ones may be too.
+        let has_lost_its_end = recorded.size == segment::HEADER && damaged.contains(&(self.topic.next - 1));
         let (severity, outlook) = match unread {
+            0 if has_lost_its_end => {
+                (Severity::Loss, "Neither can any that came after them. A repair keeps the others".into())
+            }
             0 => (Severity::Recoverable, "Every subscription had acknowledged them".into()),
             _ => {
                 (Severity::Loss, format!("{unread} of them had not been read. A repair keeps all the others"))
@@ -208,8 +213,9 @@ impl SegmentCheck<'_, '_> {
         };
         let topic =
             if self.topic.settings.internal { "the log of device states" } else { &self.topic.settings.name };
+        let noun = if count == 1 { "message" } else { "messages" };
         let problem =
-            format!("{}: {count} messages of {topic} cannot be read. {outlook}", fault(recorded, contents));
+            format!("{}: {count} {noun} of {topic} cannot be read. {outlook}", fault(recorded, contents));
         self.note(recorded, severity, problem);
     }
 
@@ -227,6 +233,7 @@ fn fault(recorded: &Segment, contents: &Contents) -> &'static str {
     match contents.size_on_disk {
         None => "is missing",
         Some(size) if size < recorded.size => "is short",
+        Some(_) if recorded.size == segment::HEADER => "is short or altered",
         Some(_) => "is altered",
     }
 }

@@ -178,7 +178,7 @@ impl Log {
         self.indexes.lock().retain(|&first, (_, used)| std::mem::take(used) || first >= last);
     }
 
-    /// A reader has not found these messages in their segment.
+    /// These messages have not been found in their segment.
     pub(crate) fn report_damage(&self, numbers: &Range<u64>) {
         self.is_damaged.store(true, Relaxed);
         let holder = self.segments().into_iter().find(|segment| numbers.start < segment.numbers.end);
