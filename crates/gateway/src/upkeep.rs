@@ -188,7 +188,7 @@ impl Gateway {
             return;
         };
         // While the registry takes no writes, what it holds is ranked, and the rest stays in memory.
-        if self.merge_usage(Vec::new()).await.is_err() {
+        if self.write_usage().await.is_err() {
             return;
         }
         let mut fresh = project.state.lock().tallies.take_few(among, TALLIES_PER_READ, self.clock.now());
@@ -203,7 +203,7 @@ impl Gateway {
     async fn write_behind(&self, devices: Vec<Arc<LiveDevice>>, with_names: bool) -> Result<(), Refusal> {
         let (mut names_written, now) = (self.writers.usage.lock().await, self.clock.now());
         // Nothing more is taken while an earlier write is still owed, which bounds what can be owed.
-        self.merge_usage(Vec::new()).await?;
+        self.write_usage().await?;
         self.session_numbers.save(&self.store).await?;
         let (mut statuses, mut usage) = (Vec::new(), Vec::new());
         for device in &devices {
@@ -227,7 +227,7 @@ impl Gateway {
                 return Err(error.into());
             }
         }
-        self.merge_usage(Vec::new()).await
+        self.write_usage().await
     }
 
     /// Saves what hour and day limits have counted since the last call. In a cluster, leases hold that.

@@ -257,10 +257,14 @@ impl Gateway {
         Usage { subject, totals: totals(&periods), periods }
     }
 
-    /// Adds `fresh`, and whatever an earlier call failed to write, to what is stored. The caller holds
-    /// `writers.usage`.
+    /// Adds `fresh` to what is stored. The caller holds `writers.usage`.
     pub(crate) async fn merge_usage(&self, fresh: Vec<Taken>) -> Result<(), Refusal> {
         self.writers.unwritten_usage.add(fresh);
+        self.write_usage().await
+    }
+
+    /// Adds all [`UnwrittenUsage`] to what is stored. The caller holds `writers.usage`.
+    pub(crate) async fn write_usage(&self) -> Result<(), Refusal> {
         let cutoff = self.pruning.usage_cutoff().div_euclid(1_000_000);
         loop {
             let chunk = self.writers.unwritten_usage.first(1_000);

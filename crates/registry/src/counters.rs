@@ -1,7 +1,5 @@
 //! Single numbers that outlast a restart.
 
-use sqlx::Row as _;
-
 use crate::sql::{Statement, unsigned};
 use crate::{Error, Store};
 
@@ -60,12 +58,13 @@ impl Store {
         counter.raise(value).run(&self.writer).await
     }
 
-    /// Rises with every change that an operator makes and every batch of states, in the same transaction. `None` in a cluster.
+    /// Rises with every change that an operator makes and every batch of states, in the same transaction.
+    /// `None` in a cluster.
     pub async fn revision(&self) -> Result<Option<u64>, Error> {
         if self.is_shared {
             return Ok(None);
         }
-        let row = Statement::new("SELECT number FROM revision").query().fetch_one(&self.readers).await?;
-        Ok(Some(row.try_get::<i64, _>(0)? as u64))
+        let statement = Statement::new("SELECT number FROM revision");
+        Ok(statement.map(&self.readers, |row| unsigned(row, 0)).await?.pop())
     }
 }

@@ -150,9 +150,13 @@ pub(crate) fn open_if_present(disk: &dyn Disk, name: &str) -> io::Result<Option<
 
 pub(crate) fn read_if_present(disk: &dyn Disk, name: &str) -> io::Result<Option<Vec<u8>>> {
     let Some(file) = open_if_present(disk, name)? else { return Ok(None) };
+    read_whole(&*file).map(Some).map_err(|error| unreadable(name, &error))
+}
+
+pub(crate) fn read_whole(file: &dyn DiskFile) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; file.size()? as usize];
-    file.read_at(&mut bytes, 0).map_err(|error| unreadable(name, &error))?;
-    Ok(Some(bytes))
+    file.read_at(&mut bytes, 0)?;
+    Ok(bytes)
 }
 
 fn unreadable(name: &str, error: &io::Error) -> io::Error {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use super::checkpoint::{Checkpoint, Checkpoints, OpenSegments};
 use crate::batches::Batch;
+use crate::disk::read_whole;
 use crate::embedded::journal::{self, Append, Entry, Journal};
 use crate::embedded::log::{Extension, Log};
 use crate::embedded::manifest::{Change, Manifest};
@@ -323,8 +324,7 @@ impl Writer {
             tracing::warn!(file = name, "a segment is missing or short, and is written again");
             self.must_replay = true;
             if size.is_none() {
-                let mut bytes = vec![0; file.size()? as usize];
-                file.read_at(&mut bytes, 0)?;
+                let bytes = read_whole(&**file)?;
                 let copy = self.disk.create(&name)?;
                 copy.write_at(&bytes, 0)?;
                 *file = copy;
